@@ -1,0 +1,25 @@
+"""DeepSeek Sparse Attention: indexer logits, top-k and sparse MLA."""
+
+from dsa_plugin.attention.op import sparse_mla
+from dsa_plugin.config import DSAConfig
+from dsa_plugin.formats.index_cache import new_index_cache, quantize_index_queries, write_index_keys
+from dsa_plugin.formats.kv_cache import new_kv_cache, write_kv
+from dsa_plugin.logits.op import fp8_paged_mqa_logits
+from dsa_plugin.logits.schedule import Schedule, paged_mqa_schedule
+from dsa_plugin.selection import select_tokens
+from dsa_plugin.topk.op import topk
+
+__all__ = [
+    "DSAConfig",
+    "Schedule",
+    "fp8_paged_mqa_logits",
+    "new_index_cache",
+    "new_kv_cache",
+    "paged_mqa_schedule",
+    "quantize_index_queries",
+    "select_tokens",
+    "sparse_mla",
+    "topk",
+    "write_index_keys",
+    "write_kv",
+]

@@ -1,0 +1,24 @@
+"""What an attention backend is given and must provide."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+
+from dsa_plugin.backends import Backend
+
+
+class AttentionProblem(NamedTuple):
+    device: torch.device
+
+
+class AttentionBackend(Backend, Protocol):
+    def run(
+        self,
+        q_latent: torch.Tensor,
+        q_rope: torch.Tensor,
+        kv_cache: torch.Tensor,
+        indices: torch.Tensor,
+        softmax_scale: float,
+        out: torch.Tensor,
+        use_pdl: bool,
+    ) -> None: ...

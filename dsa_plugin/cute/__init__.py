@@ -1,0 +1,1 @@
+"""What the CuTe DSL kernels share. Only `cache` can be imported without the compiler."""

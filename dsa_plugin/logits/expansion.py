@@ -1,0 +1,33 @@
+"""MTP expansion: a request with more draft tokens than a backend takes becomes `factor` requests of `native`."""
+
+from typing import NamedTuple
+
+import torch
+
+from dsa_plugin.lengths import row_lengths
+
+
+class Expansion(NamedTuple):
+    factor: int
+    native: int
+
+    def lengths(self, context_lens: torch.Tensor) -> torch.Tensor:
+        if self.factor == 1:
+            return context_lens
+        return row_lengths(context_lens, self.factor * self.native).reshape(-1, self.native)
+
+    def queries(self, q: torch.Tensor) -> torch.Tensor:
+        return q if self.factor == 1 else q.view(-1, self.native, *q.shape[2:])
+
+    def table(self, block_table: torch.Tensor) -> torch.Tensor:
+        return block_table if self.factor == 1 else block_table.repeat_interleave(self.factor, dim=0)
+
+
+def plan_expansion(next_n: int, limit: int) -> Expansion:
+    """The split that reads the keys the fewest times.
+
+    More parts would add blocks, but every backend already spreads a single request's context over all the SMs, so a
+    re-read never buys occupancy.
+    """
+    native = max(n for n in range(1, limit + 1) if next_n % n == 0)
+    return Expansion(next_n // native, native)

@@ -1,0 +1,1 @@
+"""The paged logits kernel for SM90."""

@@ -1,0 +1,84 @@
+"""From a config and a model's shapes to the backend of each stage, chosen once at start-up."""
+
+from dataclasses import dataclass
+
+import torch
+
+from dsa_plugin.attention import cute_dsl as cute_attention
+from dsa_plugin.attention import op as attention_op
+from dsa_plugin.attention.interface import AttentionProblem
+from dsa_plugin.checks import MAX_K, Checks
+from dsa_plugin.config import DSAConfig
+from dsa_plugin.cute.cache import Kernel, load_all
+from dsa_plugin.formats.kv_cache import TOKEN_BYTES
+from dsa_plugin.logits import cute_dsl as cute_logits
+from dsa_plugin.logits import schedule
+from dsa_plugin.logits.expansion import plan_expansion
+from dsa_plugin.logits.interface import LogitsProblem
+from dsa_plugin.topk import cute_dsl as cute_topk
+from dsa_plugin.topk import op as topk_op
+from dsa_plugin.topk.interface import TopkProblem
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """What one rank sees of a model."""
+
+    index_heads: int
+    heads: int
+    top_k: int = 2048
+    kv_format: str = "fp8"
+    next_ns: tuple[int, ...] = (1,)
+    page_size: int = 64
+
+
+@dataclass(frozen=True)
+class Plan:
+    shape: ModelShape
+    logits_backend: str
+    topk_backend: str
+    attention_backend: str
+    use_pdl: bool
+    max_native_next_n: int
+
+    def kernels(self) -> list[Kernel]:
+        """Every CuTe DSL kernel that the model can need, at any batch size and length."""
+        shape, needed = self.shape, []
+        if self.logits_backend == cute_logits.NAME:
+            natives = sorted({plan_expansion(n, self.max_native_next_n).native for n in (1, *shape.next_ns)})
+            needed += [cute_logits.kernel(shape.index_heads, n, shape.page_size, torch.float32) for n in natives]
+        if self.topk_backend == cute_topk.NAME:
+            meanings = (True, False), (False, False), (False, True)
+            needed += [cute_topk.kernel(paged, False, has_offsets) for paged, has_offsets in meanings]
+        if self.attention_backend == cute_attention.NAME:
+            needed += cute_attention.kernels(shape.kv_format, shape.heads)
+        return needed
+
+    def load_kernels(self) -> None:
+        load_all(self.kernels())
+
+
+def make_plan(config: DSAConfig, shape: ModelShape, device: torch.device | str) -> Plan:
+    device = torch.device(device)
+    with Checks("make_plan", device) as checks:
+        checks.within("top_k", shape.top_k, 1, MAX_K)
+        checks.one_of("kv_format", shape.kv_format, list(TOKEN_BYTES))
+        for next_n in shape.next_ns:
+            checks.within("next_n", next_n, 1, schedule.MAX_NEXT_N)
+    logits = schedule.choose_backend(config.logits_backend, LogitsProblem(device, shape.index_heads, shape.page_size))
+    has_pdl = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    if config.use_pdl and not has_pdl:
+        raise ValueError("use_pdl needs a GPU of compute capability 9.0 or later")
+    return Plan(
+        shape,
+        logits.NAME,
+        topk_op.choose_backend(config.topk_backend, TopkProblem(device, shape.page_size)).NAME,
+        attention_op.choose_backend(config.attention_backend, AttentionProblem(device)).NAME,
+        has_pdl if config.use_pdl is None else config.use_pdl,
+        min(logits.MAX_NEXT_N, config.max_native_next_n or logits.MAX_NEXT_N),
+    )
+
+
+def stock_attention_is_faster(shape: ModelShape, rows: int) -> bool:
+    """Whether SGLang's own kernel was measured to be faster for this many query rows."""
+    return shape.kv_format == "bf16" and shape.heads > 32 and rows >= 32
