@@ -1,0 +1,42 @@
+"""The SGLang plugin. Every SGLang process imports this module, so the DSA classes load only where they are used."""
+
+from typing import Any
+
+from dsa_plugin.config import DSAConfig
+from dsa_sglang import compat, flags
+from dsa_sglang.takeover import Takeover
+
+
+def register() -> None:
+    """The entry point in `sglang.srt.plugins`."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    config = flags.read_config()
+    if reason := compat.unsupported_version():
+        _leave_to_stock(config, reason)
+        return
+    HookRegistry.register("sglang.srt.server_args.ServerArgs.add_cli_args", flags.add_to_parser, HookType.BEFORE)
+    HookRegistry.register("sglang.srt.server_args.ServerArgs.from_cli_args", flags.export, HookType.BEFORE)
+    HookRegistry.register("sglang.srt.runtime_context.publish", _after_publish, HookType.AFTER)
+
+
+def _after_publish(_context: Any, server_args: Any, *, role: str, **_: Any) -> None:
+    """Runs once a process knows its resolved arguments, and before a scheduler builds its model."""
+    from sglang.srt.runtime_context import attention_backends
+
+    config = flags.read_config()
+    if not config.enabled:
+        return
+    if not {"dsa", "nsa"}.intersection(attention_backends()):
+        Takeover.nothing("the attention backend is not dsa").require(config)
+    elif server_args.use_ray:
+        _leave_to_stock(config, "SGLang's Ray actors load no plugins")
+    elif role == "scheduler" and (reason := compat.replace_stock_classes()):
+        _leave_to_stock(config, reason)
+
+
+def _leave_to_stock(config: DSAConfig, reason: str) -> None:
+    if config.enabled:
+        takeover = Takeover.nothing(reason)
+        takeover.require(config)
+        takeover.announce()

@@ -1,0 +1,101 @@
+"""SGLang's DSA attention backend, with the plugin's kernels in decode, target verify and both draft phases.
+
+Stock still stores the KV and turns picks into slots. Its FA3 route then passes on Q's two parts and the cache
+untouched, whatever the cache's format, and needs no FlashMLA metadata. So the plugin's attention sits on that route.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
+
+import dsa_plugin
+from dsa_sglang.flags import read_config
+from dsa_sglang.indexer import PluginIndexerMetadata
+from dsa_sglang.selector import TokenSelector
+from dsa_sglang.startup import decide
+
+_PLUGIN_ROUTE = "fa3"
+
+
+class PluginBackend(DeepseekSparseAttnBackend):
+    def __init__(self, model_runner: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(model_runner, *args, **kwargs)
+        # SGLang's own subclasses inherit from this class once it has replaced theirs.
+        subclass = None if type(self) is PluginBackend else f"the backend is {type(self).__name__}"
+        self.takeover, self._plan = decide(read_config(), self, model_runner, subclass)
+        self._selector = None
+        if self._plan and self.takeover.selects:
+            index_heads = model_runner.model_config.hf_config.index_n_heads
+            self._selector = TokenSelector(self._plan, index_heads, self.speculative_num_draft_tokens or 1)
+        if self.takeover.attends and not self.takeover.stock_attention_rows:
+            self.dsa_decode_impl = _PLUGIN_ROUTE
+        self._on_plugin_route = False
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        super().init_forward_metadata(forward_batch)
+        self._refresh_schedule(forward_batch.forward_mode)
+
+    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
+        # The one refresh that reaches every draft step: above three steps, stock skips its own.
+        super().init_forward_metadata_in_graph(forward_batch)
+        self._refresh_schedule(forward_batch.forward_mode)
+
+    def get_indexer_metadata(self, layer_id: int, forward_batch: Any) -> Any:
+        metadata = super().get_indexer_metadata(layer_id, forward_batch)
+        return PluginIndexerMetadata(**vars(metadata), selector=self._selector) if self._selector else metadata
+
+    def forward_decode(
+        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        with self._attention_route(forward_batch.forward_mode, len(q)):
+            return super().forward_decode(q, k, v, layer, forward_batch, *args, **kwargs)
+
+    def forward_extend(
+        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        with self._attention_route(forward_batch.forward_mode, len(q)):
+            return super().forward_extend(q, k, v, layer, forward_batch, *args, **kwargs)
+
+    def _forward_fa3(self, **arguments: Any) -> Any:
+        if not (self._plan and self._on_plugin_route):
+            return super()._forward_fa3(**arguments)
+        kv_cache = arguments["kv_cache"]
+        return dsa_plugin.sparse_mla(
+            (arguments["q_nope"], arguments["q_rope"]),
+            kv_cache.view(torch.uint8) if self.dsa_kv_cache_store_fp8 else kv_cache,
+            arguments["page_table"],
+            arguments["sm_scale"],
+            backend=self._plan.attention_backend,
+            use_pdl=self._plan.use_pdl,
+        )
+
+    # Stock runs these two before each graph replay, for logits and top-k kernels that a selector replaces.
+    def _refresh_paged_mqa_schedule_metadata(self, *args: Any, **kwargs: Any) -> None:
+        if not self._selector:
+            super()._refresh_paged_mqa_schedule_metadata(*args, **kwargs)
+
+    def _refresh_topk_v2_plan(self, *args: Any, **kwargs: Any) -> None:
+        if not self._selector:
+            super()._refresh_topk_v2_plan(*args, **kwargs)
+
+    def _refresh_schedule(self, mode: Any) -> None:
+        if self._selector and _is_decode_phase(mode):
+            self._selector.refresh_schedule(self.forward_metadata)
+
+    @contextmanager
+    def _attention_route(self, mode: Any, rows: int) -> Iterator[None]:
+        default_route = self.dsa_decode_impl
+        if self.takeover.attends and _is_decode_phase(mode) and rows not in self.takeover.stock_attention_rows:
+            self.dsa_decode_impl, self._on_plugin_route = _PLUGIN_ROUTE, True
+        try:
+            yield
+        finally:
+            self.dsa_decode_impl, self._on_plugin_route = default_route, False
+
+
+def _is_decode_phase(mode: Any) -> bool:
+    """Whether SGLang runs this forward mode on its decode kernel and the paged indexer."""
+    return bool(mode.is_decode_or_idle() or mode.is_target_verify() or mode.is_draft_extend_v2())

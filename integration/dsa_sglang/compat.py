@@ -1,0 +1,65 @@
+"""What the plugin relies on in SGLang, checked before anything is replaced."""
+
+import inspect
+import pkgutil
+import re
+
+_BACKEND = "sglang.srt.layers.attention.dsa_backend.DeepseekSparseAttnBackend"
+_INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer.Indexer"
+_REPLACEMENTS = {_BACKEND: "dsa_sglang.backend.PluginBackend", _INDEXER: "dsa_sglang.indexer.PluginIndexer"}
+
+# Each method's parameters. A trailing "..." marks one whose further arguments the plugin passes on unread.
+_SEAMS = {
+    f"{_BACKEND}.__init__": "self model_runner ...",
+    f"{_BACKEND}.init_forward_metadata": "self forward_batch",
+    f"{_BACKEND}.init_forward_metadata_in_graph": "self forward_batch",
+    f"{_BACKEND}.get_indexer_metadata": "self layer_id forward_batch",
+    f"{_BACKEND}.forward_decode": "self q k v layer forward_batch ...",
+    f"{_BACKEND}.forward_extend": "self q k v layer forward_batch ...",
+    f"{_BACKEND}._forward_fa3": "self q_rope kv_cache v_head_dim q_nope page_table cache_seqlens cu_seqlens_q "
+    "cu_seqlens_k max_seqlen_q sm_scale logit_cap page_size",
+    f"{_BACKEND}._refresh_paged_mqa_schedule_metadata": "self ...",
+    f"{_BACKEND}._refresh_topk_v2_plan": "self ...",
+    f"{_INDEXER}._get_topk_paged": "self forward_batch layer_id q_fp8 weights metadata",
+    f"{_INDEXER}._get_index_k_read_buffer": "pool layer_id",
+}
+
+
+def unsupported_version() -> str | None:
+    from sglang.version import __version__
+
+    if re.match(r"(1\.0\.\d+|0\.5\.23)(?!\d)", __version__):
+        return None
+    return f"SGLang {__version__} is not supported (1.0.x and 0.5.23 are)"
+
+
+def replace_stock_classes() -> str | None:
+    """Puts the plugin's subclasses in place of SGLang's, or leaves SGLang as it is and returns the reason."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    owners = {pkgutil.resolve_name(name).__module__.partition(".")[0] for name in _REPLACEMENTS}
+    if owners == {__package__}:
+        return None
+    if owners != {"sglang"}:
+        return "another plugin replaces SGLang's DSA classes"
+    if changed := [name.rpartition(".")[2] for name, parameters in _SEAMS.items() if not _takes(name, parameters)]:
+        return f"this SGLang has changed {', '.join(changed)}"
+    for stock, ours in _REPLACEMENTS.items():
+        HookRegistry.register(stock, pkgutil.resolve_name(ours), HookType.REPLACE)
+    HookRegistry.apply_hooks()
+    # The registry only logs a failure.
+    if any(pkgutil.resolve_name(stock) is not pkgutil.resolve_name(ours) for stock, ours in _REPLACEMENTS.items()):
+        raise SystemExit("dsa-plugin: SGLang did not replace its DSA classes; its log says why")
+    return None
+
+
+def _takes(method: str, parameters: str) -> bool:
+    try:
+        actual = list(inspect.signature(pkgutil.resolve_name(method)).parameters)
+    except AttributeError:
+        return False
+    expected = parameters.split()
+    if expected[-1] == "...":
+        expected.pop()
+        del actual[len(expected) :]
+    return actual == expected

@@ -1,0 +1,82 @@
+"""Logits and top-k for one attention backend, on SGLang's metadata."""
+
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
+
+import dsa_plugin
+from dsa_plugin.plan import Plan
+
+
+class Layout(NamedTuple):
+    """The real query rows of a batch: `next_n` of them share each request's keys."""
+
+    requests: int
+    next_n: int
+
+    @property
+    def rows(self) -> int:
+        return self.requests * self.next_n
+
+
+class TokenSelector:
+    def __init__(self, plan: Plan, index_heads: int, draft_tokens: int) -> None:
+        self._plan = plan
+        self._index_heads = index_heads
+        self._draft_tokens = draft_tokens
+        # Graphs hold these buffers' addresses, so each is allocated once and then refreshed in place.
+        self._schedules: dict[Layout, dsa_plugin.Schedule] = {}
+
+    def refresh_schedule(self, batch: Any) -> None:
+        """Call once a forward, with the backend's `DSAMetadata`. It reads nothing on the host."""
+        layout = self._layout(batch)
+        self._schedules[layout] = dsa_plugin.paged_mqa_schedule(
+            _row_lengths(batch, layout),
+            layout.next_n,
+            heads=self._index_heads,
+            backend=self._plan.logits_backend,
+            max_native_next_n=self._plan.max_native_next_n,
+            out=self._schedules.get(layout),
+        )
+
+    def select(
+        self, metadata: Any, q: torch.Tensor, weights: torch.Tensor, key_pages: torch.Tensor, k: int
+    ) -> torch.Tensor:
+        """`[len(q), k]` picks, meaning what stock's would. Rows past the real ones are padding and pick nothing."""
+        layout = self._layout(metadata.attn_metadata)
+        rows = layout.rows
+        picks = torch.empty((len(q), k), dtype=torch.int32, device=q.device)
+        if rows < len(q):
+            picks[rows:] = -1
+        fused = not metadata.force_unfused_topk
+        ragged = metadata.topk_transform_method == TopkTransformMethod.RAGGED
+        dsa_plugin.select_tokens(
+            q[:rows].unflatten(0, layout),
+            key_pages.view(len(key_pages), metadata.attn_metadata.page_size, 1, -1),
+            weights[:rows].squeeze(-1),
+            _row_lengths(metadata.attn_metadata, layout),
+            metadata.get_page_table_64()[: rows : layout.next_n],
+            k,
+            schedule=self._schedules[layout],
+            returns="slots" if fused and not ragged else "positions",
+            offsets=metadata.attn_metadata.topk_indices_offset[:rows] if fused and ragged else None,
+            out=picks[:rows],
+            topk_backend=self._plan.topk_backend,
+            use_pdl=self._plan.use_pdl,
+        )
+        return picks
+
+    def _layout(self, batch: Any) -> Layout:
+        # Only the sum of this list means the same thing in eager mode and in graphs.
+        rows = sum(batch.dsa_extend_seq_lens_list)
+        requests = len(batch.cache_seqlens_int32)
+        # True of a verify or draft-extend batch whose every request is real; decode has one row a request.
+        if rows == requests * self._draft_tokens:
+            return Layout(requests, self._draft_tokens)
+        return Layout(rows, 1)
+
+
+def _row_lengths(batch: Any, layout: Layout) -> torch.Tensor:
+    lengths: torch.Tensor = batch.dsa_seqlens_expanded
+    return lengths[: layout.rows].view(layout)
