@@ -1,0 +1,1 @@
+"""What tests and benchmarks need to run a real SGLang server."""

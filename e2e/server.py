@@ -1,0 +1,122 @@
+"""An SGLang server in a process group of its own, listening on loopback only."""
+
+import contextlib
+import gzip
+import json
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import requests
+
+_HOST = "127.0.0.1"
+# Below the ephemeral range, where another process could take a port before the server binds it.
+_PORTS = iter(range(21000, 32000))
+_GPU_EVENTS = ("kernel", "gpu_memset", "gpu_memcpy")
+
+
+class GpuEvent(NamedTuple):
+    name: str
+    start_us: float
+    duration_us: float
+
+
+class Server:
+    """Takes and returns token ids. A `with` block waits until it is ready, and stops it afterwards."""
+
+    def __init__(
+        self,
+        model: Path,
+        log: Path,
+        flags: Sequence[str] = (),
+        variables: Mapping[str, str] | None = None,
+        timeout: float = 600,
+    ) -> None:
+        self.log = log
+        self._timeout = timeout
+        self._folder = tempfile.TemporaryDirectory()
+        port, admin_key = _free_port(), secrets.token_hex(16)
+        self._url = f"http://{_HOST}:{port}"
+        self._session = requests.Session()
+        self._session.trust_env = False  # No proxy.
+        self._session.headers["Authorization"] = f"Bearer {admin_key}"
+        command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model), "--skip-tokenizer-init"]
+        command += ["--host", _HOST, "--port", str(port), "--nccl-port", str(_free_port())]
+        command += ["--admin-api-key", admin_key, "--attention-backend", "dsa", *flags]
+        loopback = {
+            # torch's TCP store would listen on every interface.
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._folder.name}/rendezvous",
+            "SGLANG_HOST_IP": _HOST,
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+        }
+        environment = {**os.environ, **(variables or {}), **loopback}
+        with log.open("w") as output:
+            self.process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, process_group=0)
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.push(self)
+            self._wait_until(lambda: b"ready to roll" in self.log.read_bytes())
+            on_failure.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self._session.close()
+        self._folder.cleanup()
+
+    def post(self, path: str, **body: Any) -> requests.Response:
+        response = self._session.post(self._url + path, json=body, timeout=self._timeout)
+        response.raise_for_status()
+        return response
+
+    def generate(self, prompts: Sequence[Sequence[int]], new_tokens: Sequence[int], **options: Any) -> list[Any]:
+        """One batch of greedy completions. `options` are further fields of SGLang's `/generate`."""
+        sampling = [{"temperature": 0, "max_new_tokens": count, "ignore_eos": True} for count in new_tokens]
+        return list(self.post("/generate", input_ids=prompts, sampling_params=sampling, **options).json())
+
+    def profile_graphs(self, work: Callable[[], object]) -> list[list[GpuEvent]]:
+        """The events of each CUDA graph replay while `work` runs."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.post("/start_profile", output_dir=folder, activities=["GPU"], with_stack=False)
+            work()
+            self.post("/stop_profile")
+            (trace,) = Path(folder).rglob("*.json.gz")
+            return list(_graph_replays(json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]))
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + self._timeout
+        while not condition():
+            if self.process.poll() is not None:
+                raise RuntimeError(f"the server exited with status {self.process.returncode}: see {self.log}")
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"the server was not ready after {self._timeout} s: see {self.log}")
+            time.sleep(0.2)
+
+
+def _graph_replays(events: list[Any]) -> Iterator[list[GpuEvent]]:
+    """A graph's nodes all carry the correlation id of its launch; any other launch has a single event."""
+    launches = defaultdict(list)
+    for event in events:
+        if event.get("cat") in _GPU_EVENTS:
+            launches[event["args"]["correlation"]].append(GpuEvent(event["name"], event["ts"], event["dur"]))
+    return (sorted(nodes, key=lambda node: node.start_us) for nodes in launches.values() if len(nodes) > 1)
+
+
+def _free_port() -> int:
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server((_HOST, port)):
+            return port
+    raise RuntimeError("no free port on loopback")
