@@ -1,0 +1,106 @@
+"""One scheduler rank on the CPU: SGLang's real arguments, pools, backends and indexer, without the model's weights."""
+
+import pkgutil
+import types
+from unittest import mock
+
+import torch
+from sglang.srt import runtime_context, server_args
+from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, ReqToTokenPool
+from sglang.srt.speculative.draft_utils import DraftBackendFactory
+
+from e2e.stand_in import DEEPSEEK_V32
+
+PAGE = 64
+CONTEXT = 512
+REQUESTS = 8
+TOP_K = 128
+FP8 = "--kv-cache-dtype fp8_e4m3"
+
+
+def mtp(steps):
+    return (
+        f"--speculative-algorithm EAGLE --speculative-num-steps {steps} --speculative-eagle-topk 1 "
+        f"--speculative-num-draft-tokens {steps + 1}"
+    )
+
+
+def parse(folder, flags="", model=DEEPSEEK_V32, **checkpoint):
+    model.write_config(folder, **{"index_topk": TOP_K} | checkpoint)
+    return server_args.prepare_server_args(f"--model-path {folder} --device cuda --skip-tokenizer-init {flags}".split())
+
+
+def publish(arguments):
+    ranks = runtime_context.SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0)
+    runtime_context.publish(arguments, role="scheduler", ranks=ranks)
+
+
+class Rank:
+    """Stands for the `ModelRunner`."""
+
+    device = "cpu"
+    is_draft_worker = False
+    hisparse_coordinator = runner_ids = draft_attention_backend = None
+    max_running_requests = REQUESTS
+
+    def __init__(self, folder, flags="", model=DEEPSEEK_V32, resolved=None, **checkpoint):
+        """`resolved` sets arguments that, on a command line, would need several GPUs or another model."""
+        self.server_args = parse(folder, flags, model, **checkpoint)
+        if resolved:
+            self.server_args.resolve_once()
+            declare_resolution(self.server_args, "test", **resolved)
+        publish(self.server_args)
+        self.model_config = ModelConfig.from_server_args(self.server_args)
+        self.dtype = self.model_config.dtype
+        self.page_size = runtime_context.get_schedule().page_size
+        self.kv_cache_dtype = torch.float8_e4m3fn if FP8 in flags else self.dtype
+        self.req_to_token_pool = ReqToTokenPool(REQUESTS, CONTEXT, "cpu", False)
+        self.token_to_kv_pool = self.new_pool(row_width=656 if FP8 in flags else 576)
+        self.model = torch.nn.ModuleDict({"self_attn": torch.nn.ModuleDict({"indexer": self._new_indexer()})})
+
+    @property
+    def indexer(self):
+        return self.model.self_attn.indexer
+
+    def new_pool(self, row_width):
+        return DSATokenToKVPool(
+            size=(REQUESTS + 1) * CONTEXT,
+            page_size=PAGE,
+            kv_lora_rank=512,
+            qk_rope_head_dim=64,
+            index_head_dim=128,
+            dtype=self.kv_cache_dtype,
+            kv_cache_dim=row_width,
+            layer_num=1,
+            device="cpu",
+            enable_memory_saver=False,
+        )
+
+    def target_backend(self):
+        return ATTENTION_BACKENDS["dsa"](self)
+
+    def draft_backends(self):
+        """The draft steps' backend and the draft-extend backend, built as the speculative worker builds them."""
+        steps = runtime_context.get_spec().speculative_num_steps
+        factory = DraftBackendFactory(self, 1, steps)
+        return factory.create_decode_backend(), factory.create_draft_extend_backend()
+
+    def _new_indexer(self):
+        module = pkgutil.resolve_name("sglang.srt.layers.attention.dsa.dsa_indexer")
+        # SGLang's RoPE needs a GPU, and the paged top-k comes after it.
+        with mock.patch.object(module, "get_rope_wrapper", return_value=types.SimpleNamespace()):
+            return module.Indexer(
+                hidden_size=16,
+                index_n_heads=self.model_config.hf_config.index_n_heads,
+                index_head_dim=128,
+                rope_head_dim=64,
+                index_topk=TOP_K,
+                q_lora_rank=16,
+                max_position_embeddings=CONTEXT,
+                rope_theta=1e4,
+                layer_id=0,
+                scale_fmt="ue8m0",
+            )

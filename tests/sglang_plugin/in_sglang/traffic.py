@@ -1,0 +1,120 @@
+"""Requests in a rank's caches, the batches that SGLang would make of them, and the results they should give.
+
+The expected results come from each request's own keys and values: no page table or SGLang metadata is involved.
+"""
+
+import torch
+from rank import CONTEXT, PAGE, REQUESTS, TOP_K
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+
+import dsa_plugin
+from dsa_plugin.formats.kv_cache import read_kv
+
+SOFTMAX_SCALE = 0.06
+
+
+class Traffic:
+    def __init__(self, rank):
+        self.rank = rank
+        pool = rank.token_to_kv_pool
+        pages = 1 + torch.randperm(REQUESTS * CONTEXT // PAGE)
+        self.slots = (pages[:, None] * PAGE + torch.arange(PAGE)).view(REQUESTS, CONTEXT)
+        rank.req_to_token_pool.req_to_token[-REQUESTS:] = self.slots
+
+        # e4m3 holds these keys exactly at a scale of 1, so the expected picks need no tolerance.
+        self.keys = (32 * torch.randn(REQUESTS, CONTEXT, 128)).to(torch.float8_e4m3fn).float()
+        self.keys[..., 0] = 448
+        index_cache = pool.get_index_k_with_scale_buffer(layer_id=0).view(-1, PAGE, 1, 132)
+        dsa_plugin.write_index_keys(index_cache, self.slots.flatten(), self.keys.flatten(0, 1))
+
+        kv_cache = pool.get_key_buffer(0)
+        kv_cache = kv_cache.view(torch.uint8) if pool.dsa_kv_cache_store_fp8 else kv_cache
+        dsa_plugin.write_kv(kv_cache, self.slots.flatten(), torch.randn(REQUESTS * CONTEXT, 576))
+        self.values = read_kv(kv_cache, self.slots)
+
+    def step(self, mode, lengths, next_n=1, *, padded_rows=0, padded_requests=0):
+        """`lengths` maps a request to the number of tokens that its last query sees."""
+        return Step(self, mode, lengths, next_n, padded_rows, padded_requests)
+
+
+class Step:
+    def __init__(self, traffic, mode, lengths, next_n, padded_rows, padded_requests):
+        self.traffic, self.rank = traffic, traffic.rank
+        self.rows = [(request, length - next_n + j + 1) for request, length in lengths.items() for j in range(next_n)]
+        self.batch = self._forward_batch(mode, lengths, next_n, padded_requests)
+
+        rows = len(self.rows) + padded_requests * next_n + padded_rows
+        checkpoint = self.rank.model_config.hf_config
+        self.index_q = torch.randn(rows, checkpoint.index_n_heads, 128).to(torch.float8_e4m3fn)
+        self.weights = torch.randn(rows, checkpoint.index_n_heads, 1)
+        # Strided as the model leaves them: the absorbed part comes from a batched product over the heads.
+        self.q_latent = torch.randn(checkpoint.num_attention_heads, rows, 512).bfloat16().transpose(0, 1)
+        self.q_rope = torch.randn(rows, checkpoint.num_attention_heads, 192).bfloat16()[..., 128:]
+        self.weights[len(self.rows) :] = self.q_latent[len(self.rows) :] = torch.nan
+
+    def select(self, backend, metadata=None):
+        metadata = metadata or backend.get_indexer_metadata(0, self.batch)
+        with forward_context(ForwardContext(attn_backend=backend)):
+            return self.rank.indexer._get_topk_paged(self.batch, 0, self.index_q, self.weights, metadata)
+
+    def attend(self, backend, picks):
+        layer = RadixAttention(self.q_latent.shape[1], 576, SOFTMAX_SCALE, num_kv_heads=1, layer_id=0, v_head_dim=512)
+        return backend.forward(self.q_latent, None, None, layer, self.batch, q_rope=self.q_rope, topk_indices=picks)
+
+    def expected_positions(self):
+        picks = torch.full((len(self.rows), TOP_K), -1, dtype=torch.int32)
+        for row, (request, length) in enumerate(self.rows):
+            dots = self.index_q[row].double() @ self.traffic.keys[request, :length].double().T
+            best = (self.weights[row] * dots.relu()).sum(0).topk(min(length, TOP_K)).indices
+            picks[row, : len(best)] = best.sort().values
+        return picks
+
+    def expected_slots(self):
+        positions = self.expected_positions()
+        slots = self.traffic.slots[[request for request, _ in self.rows]].gather(1, positions.long().clamp(min=0))
+        return torch.where(positions < 0, -1, slots).int()
+
+    def expected_attention(self):
+        q = torch.cat([self.q_latent, self.q_rope], dim=2).double()
+        outputs = []
+        for row, positions in enumerate(self.expected_positions()):
+            tokens = self.traffic.values[self.rows[row][0], positions[positions >= 0]]
+            outputs.append((q[row] @ tokens.T * SOFTMAX_SCALE).softmax(1) @ tokens[:, :512])
+        return torch.stack(outputs).bfloat16()
+
+    def check(self, backend):
+        """Runs the three stages and compares the real rows."""
+        picks = self.select(backend)
+        real = len(self.rows)
+        expected = self.expected_slots() if backend.use_fused_topk else self.expected_positions()
+        assert torch.equal(picks[:real], expected)
+        output = self.attend(backend, picks)
+        torch.testing.assert_close(output[:real], self.expected_attention())
+        return picks, output
+
+    def _forward_batch(self, mode, lengths, next_n, padded_requests):
+        first_row = len(self.rank.req_to_token_pool.req_to_token) - REQUESTS
+        # In verify, SGLang's lengths leave the draft tokens out. Graph padding is request 0, with a length of 1.
+        uncounted = next_n if mode.is_target_verify() else 0
+        seq_lens = torch.tensor([length - uncounted for length in lengths.values()] + [1] * padded_requests).long()
+        requests = torch.tensor([first_row + request for request in lengths] + [0] * padded_requests).long()
+        tokens = torch.zeros(len(requests) * next_n, dtype=torch.int64)
+        batch = ForwardBatch(
+            forward_mode=mode,
+            batch_size=len(requests),
+            input_ids=tokens,
+            out_cache_loc=tokens,
+            req_pool_indices=requests,
+            seq_lens=seq_lens,
+            seq_lens_cpu=seq_lens,
+            seq_lens_sum=int(seq_lens.sum()),
+        )
+        if mode in (ForwardMode.EXTEND, ForwardMode.DRAFT_EXTEND_V2):
+            batch.extend_seq_lens = torch.full_like(seq_lens, next_n, dtype=torch.int32)
+            batch.extend_seq_lens_cpu = batch.extend_seq_lens.tolist()
+            batch.extend_prefix_lens = (seq_lens - next_n).int()
+            batch.extend_prefix_lens_cpu = batch.extend_prefix_lens.tolist()
+            batch.extend_num_tokens = len(tokens)
+        return batch
