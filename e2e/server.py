@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -30,8 +30,15 @@ class GpuEvent(NamedTuple):
     duration_us: float
 
 
+def mtp_flags(steps: int) -> list[str]:
+    """The flags for a chain of `steps` draft tokens from the model's MTP layer; none for 0."""
+    chain = ["--speculative-algorithm", "EAGLE", "--speculative-eagle-topk", "1"]
+    lengths = ["--speculative-num-steps", str(steps), "--speculative-num-draft-tokens", str(steps + 1)]
+    return chain + lengths if steps else []
+
+
 class Server:
-    """Takes and returns token ids. A `with` block waits until it is ready, and stops it afterwards."""
+    """Takes and returns token ids. It starts at once, and stops at the end of its `with` block."""
 
     def __init__(
         self,
@@ -51,7 +58,9 @@ class Server:
         self._session.headers["Authorization"] = f"Bearer {admin_key}"
         command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model), "--skip-tokenizer-init"]
         command += ["--host", _HOST, "--port", str(port), "--nccl-port", str(_free_port())]
-        command += ["--admin-api-key", admin_key, "--attention-backend", "dsa", *flags]
+        command += ["--admin-api-key", admin_key, "--attention-backend", "dsa", "--random-seed", "0"]
+        # Greedy token ids need no sampling kernels or grammars, so the server need not build or import them.
+        command += ["--sampling-backend", "pytorch", "--grammar-backend", "none", *flags]
         loopback = {
             # torch's TCP store would listen on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._folder.name}/rendezvous",
@@ -64,10 +73,6 @@ class Server:
             self.process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, process_group=0)
 
     def __enter__(self) -> Self:
-        with contextlib.ExitStack() as on_failure:
-            on_failure.push(self)
-            self._wait_until(lambda: b"ready to roll" in self.log.read_bytes())
-            on_failure.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -76,6 +81,15 @@ class Server:
         self.process.wait()
         self._session.close()
         self._folder.cleanup()
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + self._timeout
+        while b"ready to roll" not in self.log.read_bytes():
+            if self.process.poll() is not None:
+                raise RuntimeError(f"the server exited with status {self.process.returncode}: see {self.log}")
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"the server was not ready after {self._timeout} s: see {self.log}")
+            time.sleep(0.2)
 
     def post(self, path: str, **body: Any) -> requests.Response:
         response = self._session.post(self._url + path, json=body, timeout=self._timeout)
@@ -88,31 +102,21 @@ class Server:
         return list(self.post("/generate", input_ids=prompts, sampling_params=sampling, **options).json())
 
     def profile_graphs(self, work: Callable[[], object]) -> list[list[GpuEvent]]:
-        """The events of each CUDA graph replay while `work` runs."""
+        """The events of each CUDA graph replay while `work` runs, in order of time."""
         with tempfile.TemporaryDirectory() as folder:
             self.post("/start_profile", output_dir=folder, activities=["GPU"], with_stack=False)
             work()
             self.post("/stop_profile")
             (trace,) = Path(folder).rglob("*.json.gz")
-            return list(_graph_replays(json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]))
-
-    def _wait_until(self, condition: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + self._timeout
-        while not condition():
-            if self.process.poll() is not None:
-                raise RuntimeError(f"the server exited with status {self.process.returncode}: see {self.log}")
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"the server was not ready after {self._timeout} s: see {self.log}")
-            time.sleep(0.2)
+            return _graph_replays(json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"])
 
 
-def _graph_replays(events: list[Any]) -> Iterator[list[GpuEvent]]:
+def _graph_replays(events: list[Any]) -> list[list[GpuEvent]]:
     """A graph's nodes all carry the correlation id of its launch; any other launch has a single event."""
     launches = defaultdict(list)
-    for event in events:
-        if event.get("cat") in _GPU_EVENTS:
-            launches[event["args"]["correlation"]].append(GpuEvent(event["name"], event["ts"], event["dur"]))
-    return (sorted(nodes, key=lambda node: node.start_us) for nodes in launches.values() if len(nodes) > 1)
+    for event in sorted((event for event in events if event.get("cat") in _GPU_EVENTS), key=lambda event: event["ts"]):
+        launches[event["args"]["correlation"]].append(GpuEvent(event["name"], event["ts"], event["dur"]))
+    return [nodes for nodes in launches.values() if len(nodes) > 1]
 
 
 def _free_port() -> int:

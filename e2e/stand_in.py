@@ -7,6 +7,7 @@ log-probabilities still depend on attention. The MTP layer drafts that successor
 """
 
 import json
+import random
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -140,6 +141,10 @@ def successor(token: int) -> int:
     return (1229 * token + 351) % VOCABULARY
 
 
+def random_prompt(length: int, seed: int) -> list[int]:
+    return random.Random(seed).choices(range(VOCABULARY), k=length)
+
+
 def misleads_draft(token: int) -> bool:
     """Whether the MTP layer mistakes `token` for another, and so drafts a wrong successor."""
     return token < VOCABULARY // 4
@@ -217,3 +222,4 @@ GLM_5 = StandIn(
     },
     query_gain=1.5,
 )
+STAND_INS = {"deepseek": DEEPSEEK_V32, "glm": GLM_5}

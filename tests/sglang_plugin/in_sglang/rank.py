@@ -12,6 +12,7 @@ from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, ReqToTokenPool
 from sglang.srt.speculative.draft_utils import DraftBackendFactory
 
+from e2e.server import mtp_flags
 from e2e.stand_in import DEEPSEEK_V32
 
 PAGE = 64
@@ -22,10 +23,7 @@ FP8 = "--kv-cache-dtype fp8_e4m3"
 
 
 def mtp(steps):
-    return (
-        f"--speculative-algorithm EAGLE --speculative-num-steps {steps} --speculative-eagle-topk 1 "
-        f"--speculative-num-draft-tokens {steps + 1}"
-    )
+    return " ".join(mtp_flags(steps))
 
 
 def parse(folder, flags="", model=DEEPSEEK_V32, **checkpoint):

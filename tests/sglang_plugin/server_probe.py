@@ -1,0 +1,45 @@
+"""A second SGLang plugin, which only the server tests install. It records the draft model and can spoil the picks."""
+
+import functools
+import os
+
+import torch
+
+import dsa_plugin
+
+CONTEXT = 8192
+DRAFT_PHASES = ("draft decode", "draft extend")
+_PAGE = 64
+_RECORDED_VALUES = 128
+
+
+def register():
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    if os.environ.get("PROBE_DRAFT_FILE"):
+        HookRegistry.register("sglang.srt.models.deepseek_nextn.DeepseekModelNextN.forward", _record, HookType.AFTER)
+        HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.flush_cache", _save, HookType.BEFORE)
+    if os.environ.get("PROBE_WRONG_PICKS"):
+        dsa_plugin.select_tokens = functools.partial(_select_lowest_scores, dsa_plugin.select_tokens)
+
+
+def _select_lowest_scores(select_tokens, q, kv_cache, weights, *args, **kwargs):
+    return select_tokens(q, kv_cache, -weights, *args, **kwargs)
+
+
+@functools.cache
+def _draft_outputs():
+    return torch.zeros(len(DRAFT_PHASES), CONTEXT, _RECORDED_VALUES, dtype=torch.bfloat16, device="cuda")
+
+
+def _record(hidden, _model, _input_ids, positions, forward_batch):
+    """Keeps each position's latest output, inside the graphs too. A draft's errors never show in the server's reply."""
+    mode = forward_batch.forward_mode
+    if mode.is_decode() or mode.is_draft_extend_v2():
+        real = forward_batch.out_cache_loc >= _PAGE
+        _draft_outputs()[int(mode.is_draft_extend_v2()), positions * real] = hidden[:, -_RECORDED_VALUES:]
+
+
+def _save(*_args, **_kwargs):
+    torch.cuda.synchronize()
+    torch.save(_draft_outputs().float().cpu(), os.environ["PROBE_DRAFT_FILE"])

@@ -1,0 +1,116 @@
+"""The servers that the GPU tests start, the requests that each one answers, and what is kept of the answers."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from server_probe import CONTEXT
+
+from e2e.server import Server, mtp_flags
+from e2e.stand_in import VOCABULARY, random_prompt
+
+KERNEL_FLAGS = {
+    "stock": "--no-dsa-plugin",
+    "plugin": "",
+    "cute_logits": "--use-cute-dsl-indexer-logits",
+    "deep_gemm": "--no-use-cute-dsl-indexer-logits",
+    "reference": " ".join(f"--dsa-plugin-{stage}-backend torch" for stage in ("logits", "topk", "attention")),
+    "wrong_picks": "",
+}
+# The second request grows past the top-k size. They end at different times, so graphs run both full and padded.
+# No two share a position, which is how the probe tells their draft outputs apart.
+PROMPTS = [random_prompt(length, seed=length) for length in (300, 2010, 3060, 4990, 7150)]
+NEW_TOKENS = [72, 96, 80, 88, 104]
+PROBED_TOKENS = list(range(0, VOCABULARY, 64))
+
+_FLAGS = f"""--context-length {CONTEXT} --max-total-tokens {4 * CONTEXT} --max-running-requests 6
+    --mem-fraction-static 0.95 --chunked-prefill-size 2048 --cuda-graph-bs-decode 2 6"""
+
+
+@dataclass(frozen=True)
+class Run:
+    model: str
+    kernels: str
+    steps: int = 0
+    graphs: bool = True
+    kv: str = "fp8_e4m3"
+
+    def __str__(self):
+        return f"{self.model}-{self.kernels}-{self.kv}-mtp{self.steps}-{'graphs' if self.graphs else 'eager'}"
+
+    @property
+    def baseline(self):
+        """Stock decodes a bf16 cache with FlashAttention 3, which many SGLang installs lack."""
+        return replace(self, kernels="stock" if self.kv == "fp8_e4m3" else "reference", graphs=True)
+
+    @property
+    def flags(self):
+        flags = [_FLAGS, KERNEL_FLAGS[self.kernels], f"--kv-cache-dtype {self.kv}", *mtp_flags(self.steps)]
+        if not self.graphs:
+            flags += ["--disable-decode-cuda-graph"]
+        # Prefill graphs are slow to capture, so only the plainest servers have them.
+        flags += ["--cuda-graph-bs-prefill 2048" if self.graphs and not self.steps else "--disable-prefill-cuda-graph"]
+        return " ".join(flags).split()
+
+
+@dataclass
+class Outcome:
+    log: str
+    listening_on: set[str]
+    tokens: list[list[int]]
+    logprobs: list[torch.Tensor]  # For each request, `[new tokens, probed tokens]`.
+    accepted_drafts: list[list[int] | None]  # For each request, how many rounds accepted 0, 1, ... drafts.
+    draft_outputs: torch.Tensor | None
+    graph_kernels: list[list[str]]
+
+
+def install_probe(folder):
+    distribution = folder / "server_probe-0.dist-info"
+    distribution.mkdir()
+    (distribution / "METADATA").write_text("Metadata-Version: 2.1\nName: server-probe\nVersion: 0\n")
+    (distribution / "entry_points.txt").write_text("[sglang.srt.plugins]\nserver_probe = server_probe:register\n")
+
+
+def serve(run, folder):
+    """`folder` holds the models and the probe's entry point, and receives the server's log."""
+    draft_file = folder / f"{run}.drafts.pt"
+    variables = {
+        "PYTHONPATH": os.pathsep.join([str(folder), str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]),
+        "OMP_NUM_THREADS": "1",
+        "PROBE_DRAFT_FILE": str(draft_file) if run.steps else "",
+        "PROBE_WRONG_PICKS": "1" if run.kernels == "wrong_picks" else "",
+    }
+    with Server(folder / run.model, folder / f"{run}.log", run.flags, variables) as server:
+        server.wait_until_ready()
+        replies = server.generate(PROMPTS, NEW_TOKENS, return_logprob=True, token_ids_logprob=PROBED_TOKENS)
+        details = [reply["meta_info"] for reply in replies]
+        if run.steps:
+            server.post("/flush_cache?timeout=30")
+        replays = []
+        if run.graphs and run.kernels not in ("reference", "wrong_picks"):
+            replays = server.profile_graphs(lambda: server.generate(PROMPTS[2:3], [12]))
+        return Outcome(
+            log=server.log.read_text(errors="replace"),
+            listening_on=_listening_addresses(server.process.pid),
+            tokens=[reply["output_ids"] for reply in replies],
+            logprobs=[
+                torch.tensor([[entry[0] for entry in step] for step in detail["output_token_ids_logprobs"]])
+                for detail in details
+            ],
+            accepted_drafts=[detail.get("spec_correct_drafts_histogram") for detail in details],
+            draft_outputs=torch.load(draft_file) if run.steps else None,
+            graph_kernels=[[event.name for event in replay] for replay in replays],
+        )
+
+
+def _listening_addresses(pid):
+    import psutil  # SGLang's dependency, which machines that skip these tests lack.
+
+    launcher = psutil.Process(pid)
+    return {
+        connection.laddr.ip
+        for process in [launcher, *launcher.children(recursive=True)]
+        for connection in process.net_connections("tcp")
+        if connection.status == psutil.CONN_LISTEN
+    }

@@ -1,0 +1,189 @@
+"""Real SGLang servers on a Hopper GPU: the plugin against stock. `pytest -rP` shows the measured differences."""
+
+import importlib.util
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+from server_probe import DRAFT_PHASES
+from server_runs import NEW_TOKENS, PROMPTS, Run, install_probe, serve
+
+from e2e.stand_in import STAND_INS, misleads_draft, successor
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(importlib.util.find_spec("sglang") is None, reason="needs SGLang"),
+]
+
+# Root mean square differences from the baseline, for each request. docs/serving.md has the measured ones.
+LOGPROB_TOLERANCE = 0.15
+DRAFT_TOLERANCE = 0.11
+
+PLUGIN_RUNS = [
+    Run("deepseek", "plugin"),
+    Run("deepseek", "plugin", graphs=False),
+    Run("deepseek", "plugin", steps=5),
+    Run("deepseek", "plugin", steps=5, graphs=False),
+    Run("deepseek", "deep_gemm", steps=5),
+    Run("deepseek", "plugin", steps=3, kv="bfloat16"),
+    Run("glm", "cute_logits"),
+    Run("glm", "plugin", graphs=False),
+    Run("glm", "plugin", steps=3),
+    Run("glm", "plugin", steps=3, graphs=False),
+    Run("glm", "plugin", steps=5, kv="bfloat16"),
+]
+MTP_RUNS = [run for run in PLUGIN_RUNS if run.steps]
+WRONG_RUNS = [Run("deepseek", "wrong_picks", steps=5), Run("glm", "wrong_picks", steps=3)]
+STOCK_MTP_RUNS = [run.baseline for run in WRONG_RUNS]
+
+OUR_KERNELS = {"logits": r"dsa_plugin.*logits", "top-k": r"dsa_plugin.*topk", "attention": r"dsa_plugin.*attention"}
+STOCK_KERNELS = {
+    "logits": r"sm90_fp8_paged_mqa_logits",
+    "top-k": r"\btopk_\w*(cluster|main)_kernel",
+    "attention": r"flash_fwd",
+}
+
+
+def each(runs):
+    return pytest.mark.parametrize("run", runs, ids=str)
+
+
+@pytest.fixture(scope="module")
+def outcome_of(request, tmp_path_factory):
+    """Starts the servers of the selected tests side by side. One that fails takes only its own tests with it."""
+    folder = tmp_path_factory.mktemp("servers")
+    install_probe(folder)
+    selected = [item.callspec.params["run"] for item in request.session.items if item.module is request.module]
+    runs = dict.fromkeys(needed for run in selected for needed in (run.baseline, run))
+    runs |= dict.fromkeys(replace(run, steps=0) for run in selected if run.kernels == "stock")
+    for model in {run.model for run in runs}:
+        STAND_INS[model].write(folder / model)
+    with ThreadPoolExecutor(os.cpu_count() * 5 // 4) as pool:
+        futures = {run: pool.submit(serve, run, folder) for run in runs}
+    return lambda run: futures[run].result()
+
+
+def rms(difference):
+    return difference.square().mean().sqrt().item()
+
+
+def logprob_differences(outcome_of, run, baseline=None):
+    pairs = zip(outcome_of(run).logprobs, outcome_of(baseline or run.baseline).logprobs, strict=True)
+    differences = [rms(ours - theirs) for ours, theirs in pairs]
+    print(f"{run} log-probabilities:", *(f"{difference:.3f}" for difference in differences))
+    return torch.tensor(differences)
+
+
+def draft_differences(outcome_of, run, phase):
+    ours, theirs = (outcome_of(server).draft_outputs[DRAFT_PHASES.index(phase)] for server in (run, run.baseline))
+    differences = []
+    for prompt, new_tokens in zip(PROMPTS, NEW_TOKENS, strict=True):
+        # The overlap scheduler may or may not run one more round after a request's last.
+        positions = torch.arange(len(prompt), len(prompt) + new_tokens - 2 * (run.steps + 1))
+        recorded = theirs[positions].any(1)
+        assert recorded.sum() >= len(positions) / 3
+        assert torch.equal(ours[positions].any(1), recorded)
+        differences.append(rms((ours - theirs)[positions[recorded]]))
+    print(f"{run} {phase}:", *(f"{difference:.3f}" for difference in differences))
+    return torch.tensor(differences)
+
+
+def expected_tokens(prompt, count):
+    tokens = [successor(prompt[-1])]
+    while len(tokens) < count:
+        tokens.append(successor(tokens[-1]))
+    return tokens
+
+
+def expected_rounds(prompt, new_tokens, steps):
+    """The position of each verify round's first token, and how many drafts it accepts."""
+    tokens, generated = expected_tokens(prompt, new_tokens + steps), 1
+    while generated < new_tokens:
+        inputs = tokens[generated - 1 :][:steps]
+        accepted = next((step for step, token in enumerate(inputs) if misleads_draft(token)), steps)
+        yield len(prompt) + generated - 1, accepted
+        generated += accepted + 1
+
+
+def graph_phase(kernels):
+    """Each run of the MTP layer starts with one `eh_norm` kernel."""
+    return {0: "target", 1: "draft extend"}.get(sum("eh_norm" in name for name in kernels), "draft decode")
+
+
+def stages_in(kernels, patterns):
+    return {stage for stage, pattern in patterns.items() if any(re.search(pattern, name) for name in kernels)}
+
+
+@each(PLUGIN_RUNS)
+def test_start_up_line(outcome_of, run):
+    logits = "deep_gemm" if run.kernels == "deep_gemm" else "cute_dsl"
+    (line,) = re.findall(r"dsa-plugin: .*", outcome_of(run).log)
+    assert f"logits={logits}, top-k=cute_dsl, attention=cute_dsl; prefill: stock" in line
+    assert ("dsa-plugin: " in outcome_of(run.baseline).log) == (run.baseline.kernels == "reference")
+
+
+@each(PLUGIN_RUNS)
+def test_logprobs_agree(outcome_of, run):
+    expected = [expected_tokens(*request) for request in zip(PROMPTS, NEW_TOKENS, strict=True)]
+    assert outcome_of(run).tokens == outcome_of(run.baseline).tokens == expected
+    assert (logprob_differences(outcome_of, run) < LOGPROB_TOLERANCE).all()
+
+
+@each(STOCK_MTP_RUNS)
+def test_stock_agrees_with_itself(outcome_of, run):
+    """The noise that the tolerance must admit: rounding moves a few picks across the top-k cutoff."""
+    assert (logprob_differences(outcome_of, run, replace(run, steps=0)) < LOGPROB_TOLERANCE).all()
+
+
+@each(MTP_RUNS)
+@pytest.mark.parametrize("phase", DRAFT_PHASES)
+def test_draft_outputs_agree(outcome_of, run, phase):
+    assert (draft_differences(outcome_of, run, phase) < DRAFT_TOLERANCE).all()
+
+
+@each(WRONG_RUNS)
+def test_wrong_picks_exceed_the_tolerances(outcome_of, run):
+    assert outcome_of(run).tokens == outcome_of(run.baseline).tokens
+    # A request that has little more than top-k tokens picks nearly all of them anyway.
+    long = torch.tensor([len(prompt) > 3000 for prompt in PROMPTS])
+    logprobs = logprob_differences(outcome_of, run)
+    drafts = torch.stack([draft_differences(outcome_of, run, phase) for phase in DRAFT_PHASES])
+    assert (logprobs[long] > LOGPROB_TOLERANCE).all()
+    assert (drafts[:, long] > DRAFT_TOLERANCE).all()
+
+
+@each(MTP_RUNS)
+def test_acceptance_lengths_are_mixed_and_cross_pages(outcome_of, run):
+    rounds = [list(expected_rounds(*request, run.steps)) for request in zip(PROMPTS, NEW_TOKENS, strict=True)]
+    for measured, expected in zip(outcome_of(run).accepted_drafts, rounds, strict=True):
+        assert measured == torch.tensor([accepted for _, accepted in expected]).bincount().tolist()
+    every_round = [entry for request in rounds for entry in request]
+    assert {accepted for _, accepted in every_round} == set(range(run.steps + 1))
+    # A new page starts among the accepted tokens of some rounds, and among the rejected ones of others.
+    to_next_page = [(-first % 64, accepted) for first, accepted in every_round]
+    assert any(0 < distance <= accepted for distance, accepted in to_next_page)
+    assert any(accepted < distance <= run.steps for distance, accepted in to_next_page)
+
+
+@each([run for run in PLUGIN_RUNS if run.graphs])
+def test_the_graphs_hold_our_kernels(outcome_of, run):
+    # The prompt's prefill graph, if there is one, has no attention in it.
+    replays = [kernels for kernels in outcome_of(run).graph_kernels if stages_in(kernels, OUR_KERNELS)]
+    assert {graph_phase(kernels) for kernels in replays} == {"target", *(DRAFT_PHASES if run.steps else ())}
+    from_stock = {"logits"} if run.kernels == "deep_gemm" else set()
+    for kernels in replays:
+        reuses_picks = run.model == "glm" and graph_phase(kernels) == "draft decode"
+        assert stages_in(kernels, OUR_KERNELS) == ({"attention"} if reuses_picks else set(OUR_KERNELS) - from_stock)
+    for kernels in outcome_of(run).graph_kernels:
+        assert stages_in(kernels, STOCK_KERNELS) <= from_stock
+    if run.baseline.kernels == "stock":
+        stock = [name for kernels in outcome_of(run.baseline).graph_kernels for name in kernels]
+        assert (stages_in(stock, STOCK_KERNELS), stages_in(stock, OUR_KERNELS)) == (set(STOCK_KERNELS), set())
+
+
+@each(PLUGIN_RUNS[:1])
+def test_the_server_listens_on_loopback_only(outcome_of, run):
+    assert outcome_of(run).listening_on == {"127.0.0.1"}
