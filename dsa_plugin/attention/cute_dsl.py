@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from dsa_plugin.attention.hopper import MAX_SPLITS, SPLITS_PER_THREAD, TILE
+from dsa_plugin.attention.hopper import MAX_SPLITS, PARTIAL_FLOATS, SPLITS_PER_THREAD, TILE
 from dsa_plugin.attention.interface import AttentionProblem
 from dsa_plugin.backends import hopper_refusal, sm_count
 from dsa_plugin.cute.cache import Kernel
@@ -86,6 +86,6 @@ def run(
     if splits == 1:
         attend(q_latent, q_rope, kv_cache, indices, out, softmax_scale, splits, use_pdl)
     else:
-        partials = out.new_empty(rows, heads, splits * (LATENT_DIM + 8), dtype=torch.float32)
+        partials = out.new_empty(rows, heads, splits * PARTIAL_FLOATS, dtype=torch.float32)
         attend(q_latent, q_rope, kv_cache, indices, partials, softmax_scale, splits, use_pdl)
         _merge_kernel(splits > SPLITS_PER_THREAD).launch(partials, out, splits, use_pdl)

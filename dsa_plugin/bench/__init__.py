@@ -1,0 +1,1 @@
+"""The scoreboard: a layer's decode on our kernels and on the public ones, by one method in one run."""

@@ -1,0 +1,64 @@
+"""The shapes that speed is scored on, and their physical floors."""
+
+from typing import NamedTuple
+
+from dsa_plugin.formats import index_cache, kv_cache
+
+TOP_K = 2048
+PAGE_SIZE = 64
+# A server's graphs are captured at the model's longest context.
+LOGITS_WIDTH = 163_840
+
+# Measured on an H100 80GB HBM3: a 1 GiB read, and 8192-cubed GEMMs. All are per microsecond.
+_BYTES = 3.18e6
+_FP8_FLOPS = 1483e6
+_BF16_FLOPS = 779e6
+
+# Index heads and attention heads on one rank.
+MODELS = {"glm-tp8": (32, 8), "v32-tp8": (64, 16), "v32-dp": (64, 128)}
+# By next_n, then by batch size.
+_CONTEXTS: dict[int, dict[int, list[int | str]]] = {
+    1: {1: [8192, 65536, 131072], 4: [32768, 131072], 16: [8192, 65536], 32: ["mixed"], 64: [32768, 131072]},
+    4: {1: [131072], 4: [32768, 131072], 16: [32768, 131072], 64: [131072]},
+}
+
+
+class Case(NamedTuple):
+    model: str
+    index_heads: int
+    heads: int
+    next_n: int
+    batch: int
+    context: int | str
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}/n{self.next_n}/{self.batch}x{self.context}"
+
+    @property
+    def rows(self) -> int:
+        return self.batch * self.next_n
+
+    @property
+    def lengths(self) -> list[int]:
+        if isinstance(self.context, int):
+            return [self.context] * self.batch
+        return [int(131072 * 50 ** (-(i * 13 % 32) / 31)) for i in range(self.batch)]
+
+    def floor_us(self, kv_format: str) -> float:
+        """Each index key and each pick read once, or the useful FLOPs if those take longer. Top-k counts as free."""
+        keys, picks = sum(self.lengths), self.next_n * sum(min(length, TOP_K) for length in self.lengths)
+        logits_flops = 2 * keys * self.next_n * self.index_heads * index_cache.INDEX_DIM
+        head_values = kv_cache.QK_DIM + kv_cache.LATENT_DIM
+        attention_bytes = picks * kv_cache.TOKEN_BYTES[kv_format] + 2 * self.rows * self.heads * head_values
+        logits = max(keys * index_cache.TOKEN_BYTES / _BYTES, logits_flops / _FP8_FLOPS)
+        return logits + max(attention_bytes / _BYTES, 2 * picks * self.heads * head_values / _BF16_FLOPS)
+
+
+SCOREBOARD = [
+    Case(model, *heads, next_n, batch, context)
+    for model, heads in MODELS.items()
+    for next_n, batches in _CONTEXTS.items()
+    for batch, contexts in batches.items()
+    for context in contexts
+]

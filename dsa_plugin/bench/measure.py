@@ -1,0 +1,154 @@
+"""Times one case: our chain, stock SGLang's, and the fastest mix of public kernels."""
+
+import functools
+import importlib.metadata
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+import dsa_plugin
+from dsa_plugin.bench import peers
+from dsa_plugin.bench.cases import TOP_K, Case
+from dsa_plugin.bench.peers import Peer, Stage
+from dsa_plugin.bench.timing import graph_microseconds
+from dsa_plugin.bench.workload import SOFTMAX_SCALE, Layer, Pools, Workload
+
+OURS = "ours"
+# Each peer column, and ours on the same KV format.
+COMPARISONS = {"stock_fp8": "ours_fp8", "best_fp8": "ours_fp8", "stock_bf16": "ours_bf16"}
+# Far above any rounding, far below the error of wrong picks: no time is reported for a kernel that is off by more.
+_MAX_ERROR = 0.02
+
+
+@dataclass
+class Result:
+    case: Case
+    chains_us: dict[str, float] = field(default_factory=dict)
+    stages_us: dict[str, dict[str, float]] = field(default_factory=dict)
+    missing_peers: dict[str, str] = field(default_factory=dict)
+
+    def speedup(self, peer: str) -> float | None:
+        return self.chains_us[peer] / self.chains_us[COMPARISONS[peer]] if peer in self.chains_us else None
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            **self.case._asdict(),
+            "chains_us": self.chains_us,
+            "speedups": {peer: self.speedup(peer) for peer in COMPARISONS},
+            "floors_us": {kv_format: self.case.floor_us(kv_format) for kv_format in peers.ATTENTION},
+            "stages_us": self.stages_us,
+            "missing_peers": self.missing_peers,
+        }
+
+
+def mean_speedups(results: list[Result]) -> dict[str, float]:
+    """Geometric means, against each peer that ran every case."""
+    ratios = {peer: [ratio for result in results if (ratio := result.speedup(peer))] for peer in COMPARISONS}
+    return {peer: statistics.geometric_mean(ratios[peer]) for peer in ratios if len(ratios[peer]) == len(results)}
+
+
+def environment() -> dict[str, str]:
+    installed = {package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()}
+    versions = {name: installed[name] for name in ("dsa-plugin", "triton", *peers.PACKAGES) if name in installed}
+    return {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, **versions}
+
+
+def _require_close(name: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
+    error = (actual.double().reshape(expected.shape) - expected).norm() / expected.double().norm()
+    if not error < _MAX_ERROR:
+        raise RuntimeError(f"{name} differs from the reference by {error:.2g}")
+
+
+class _Measurement:
+    def __init__(self, case: Case, pools: Pools) -> None:
+        self.work, self.result = Workload(case, pools), Result(case)
+        self.stages: dict[str, dict[str, Stage]] = {}
+
+    def logits(self, cache: torch.Tensor, backend: str = "auto", requests: int | None = None) -> torch.Tensor:
+        work = self.work
+        q, weights = work.index_q[:requests], work.weights[: requests and requests * work.case.next_n]
+        lengths, table = work.context_lens[:requests], work.table[:requests]
+        return dsa_plugin.fp8_paged_mqa_logits(q, cache, weights, lengths, table, None, work.width, backend=backend)
+
+    def topk(self, logits: torch.Tensor, backend: str = "auto") -> torch.Tensor:
+        return dsa_plugin.topk(logits, self.work.row_lengths, TOP_K, block_table=self.work.row_table, backend=backend)
+
+    def attention(self, cache: torch.Tensor, picks: torch.Tensor, backend: str = "auto") -> torch.Tensor:
+        return dsa_plugin.sparse_mla(self.work.q[: len(picks)], cache, picks, SOFTMAX_SCALE, backend=backend)
+
+    def our_chain(self, kv_format: str, layer: Layer) -> torch.Tensor:
+        work = self.work
+        inputs = work.index_q, layer.index_cache, work.weights, work.context_lens, work.table
+        return self.attention(layer.kv_caches[kv_format], dsa_plugin.select_tokens(*inputs, TOP_K))
+
+    def time_stage(self, stage: str, ours: Stage, rivals: dict[str, Peer], calls: list[tuple[Any, ...]]) -> None:
+        kernels = self.stages[stage] = {OURS: ours}
+        for name, peer in rivals.items():
+            try:
+                if kernel := peer(self.work):
+                    kernels[name] = kernel
+            except ImportError as error:
+                self.result.missing_peers[name] = str(error)
+        self.result.stages_us[stage] = {
+            name: graph_microseconds(functools.partial(_apply, kernel), calls) for name, kernel in kernels.items()
+        }
+
+    def time_stages(self) -> None:
+        """Each kernel on its own, checked against the reference on the first layer."""
+        layers, length = self.work.layers, int(self.work.row_lengths[0])
+        self.time_stage("logits", self.logits, peers.LOGITS, [(layer.index_cache,) for layer in layers])
+        expected = self.logits(layers[0].index_cache, "torch", requests=1)[0, :length]
+        for name, kernel in self.stages["logits"].items():
+            _require_close(name, kernel(layers[0].index_cache)[0, :length], expected)
+
+        logits = [self.logits(layer.index_cache) for layer in layers]
+        self.time_stage("topk", self.topk, peers.TOPK, [(scores,) for scores in logits])
+        expected = self.topk(logits[0], "torch").sort().values
+        for name, kernel in self.stages["topk"].items():
+            _require_close(name, kernel(logits[0]).sort().values, expected)
+
+        picks = [self.topk(scores) for scores in logits]
+        for kv_format, rivals in peers.ATTENTION.items():
+            calls = [(layer.kv_caches[kv_format], chosen) for layer, chosen in zip(layers, picks, strict=True)]
+            self.time_stage(f"attention_{kv_format}", self.attention, rivals, calls)
+            expected = self.attention(calls[0][0], picks[0][:4], "torch")
+            for name, kernel in self.stages[f"attention_{kv_format}"].items():
+                _require_close(name, kernel(*calls[0]).reshape(len(picks[0]), -1)[:4], expected)
+
+    def peer_chain(self, kv_format: str, names: list[str]) -> float:
+        logits, topk, attend = (self.stages[s][name] for s, name in zip(_stages(kv_format), names, strict=True))
+        return graph_microseconds(
+            lambda layer: attend(layer.kv_caches[kv_format], topk(logits(layer.index_cache))), self.work.layers
+        )
+
+    def time_chains(self) -> None:
+        chains = self.result.chains_us
+        for kv_format, rivals in peers.ATTENTION.items():
+            ours = functools.partial(self.our_chain, kv_format)
+            chains[f"ours_{kv_format}"] = graph_microseconds(ours, self.work.layers)
+            stock = [next(iter(kernels)) for kernels in (peers.LOGITS, peers.TOPK, rivals)]
+            if not self.result.missing_peers.keys() & stock:
+                chains[f"stock_{kv_format}"] = self.peer_chain(kv_format, stock)
+        if "stock_fp8" in chains:
+            stages = [self.result.stages_us[stage] for stage in _stages("fp8")]
+            best = [min((us, name) for name, us in times.items() if name != OURS) for times in stages]
+            mixed = self.peer_chain("fp8", [name for _, name in best])
+            chains["best_fp8"] = min(chains["stock_fp8"], mixed, sum(us for us, _ in best))
+
+
+def _apply(kernel: Stage, arguments: tuple[Any, ...]) -> torch.Tensor:
+    return kernel(*arguments)
+
+
+def _stages(kv_format: str) -> tuple[str, str, str]:
+    return "logits", "topk", f"attention_{kv_format}"
+
+
+def measure(case: Case, pools: Pools) -> Result:
+    torch.cuda.empty_cache()  # returns the memory of earlier cases' graphs
+    measurement = _Measurement(case, pools)
+    measurement.time_stages()
+    measurement.time_chains()
+    return measurement.result

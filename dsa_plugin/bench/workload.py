@@ -1,0 +1,67 @@
+"""Synthetic inputs: Gaussian data and shuffled pages, with each call on its own part of a large cache."""
+
+from typing import NamedTuple
+
+import torch
+
+import dsa_plugin
+from dsa_plugin.bench.cases import LOGITS_WIDTH, PAGE_SIZE, Case
+from dsa_plugin.formats.index_cache import INDEX_DIM
+from dsa_plugin.formats.kv_cache import QK_DIM, TOKEN_BYTES
+from dsa_plugin.lengths import row_lengths
+
+SOFTMAX_SCALE = QK_DIM**-0.5
+_KV_TOKENS = 1 << 23
+_INDEX_TOKENS = 1 << 25
+_WRITE_TOKENS = 1 << 18
+
+
+class Layer(NamedTuple):
+    index_cache: torch.Tensor
+    kv_caches: dict[str, torch.Tensor]
+
+
+class Pools:
+    """19.6 GB of caches, filled once for all cases."""
+
+    def __init__(self) -> None:
+        self.index = dsa_plugin.new_index_cache(_INDEX_TOKENS // PAGE_SIZE, PAGE_SIZE, "cuda")
+        self.kv = {kv_format: dsa_plugin.new_kv_cache(_KV_TOKENS, kv_format, "cuda") for kv_format in TOKEN_BYTES}
+        for slots in torch.arange(_INDEX_TOKENS, device="cuda").split(_WRITE_TOKENS):
+            dsa_plugin.write_index_keys(self.index, slots, torch.randn(len(slots), INDEX_DIM, device="cuda"))
+        for slots in torch.arange(_KV_TOKENS, device="cuda").split(_WRITE_TOKENS):
+            tokens = torch.randn(len(slots), QK_DIM, device="cuda")
+            for cache in self.kv.values():
+                dsa_plugin.write_kv(cache, slots, tokens)
+
+    def layer(self, number: int, pages: int) -> Layer:
+        """Parts are reused only after gigabytes of other reads."""
+
+        def part(pool: torch.Tensor, size: int) -> torch.Tensor:
+            return pool[number % (len(pool) // size) * size :][:size]
+
+        return Layer(part(self.index, pages), {name: part(pool, pages * PAGE_SIZE) for name, pool in self.kv.items()})
+
+
+class Workload:
+    """The calls of one timed graph share their queries and page tables."""
+
+    def __init__(self, case: Case, pools: Pools) -> None:
+        self.case = case
+        self.context_lens = torch.tensor(case.lengths, dtype=torch.int32, device="cuda")
+        self.row_lengths = row_lengths(self.context_lens, case.next_n).flatten()
+        self.width = max(LOGITS_WIDTH, -(-max(case.lengths) // 256) * 256)
+        used = torch.arange(0, self.width, PAGE_SIZE, device="cuda") < self.context_lens[:, None]
+        pages = int(used.sum())
+        if pages * PAGE_SIZE > _KV_TOKENS:
+            raise ValueError(f"{case.name} has {pages * PAGE_SIZE} tokens, and the benchmark holds {_KV_TOKENS}")
+        self.table = torch.zeros(used.shape, dtype=torch.int32, device="cuda")
+        self.table[used] = torch.randperm(pages, dtype=torch.int32, device="cuda")
+        self.row_table = self.table.repeat_interleave(case.next_n, dim=0)
+        self.index_q, self.weights = dsa_plugin.quantize_index_queries(
+            torch.randn(case.batch, case.next_n, case.index_heads, INDEX_DIM, device="cuda"),
+            torch.randn(case.rows, case.index_heads, device="cuda"),
+        )
+        self.q = torch.randn(case.rows, case.heads, QK_DIM, dtype=torch.bfloat16, device="cuda")
+        calls = 32 if case.floor_us("fp8") < 20 else 16 if case.floor_us("fp8") < 100 else 8
+        self.layers = [pools.layer(number, pages) for number in range(calls)]

@@ -1,0 +1,17 @@
+"""The `dsa-plugin` command."""
+
+import typer
+
+from dsa_plugin.cli.bench import bench
+from dsa_plugin.cli.compile import compile_kernels
+from dsa_plugin.cli.demo import demo
+
+app = typer.Typer(
+    help="DeepSeek Sparse Attention kernels for Hopper.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo)
+app.command("compile")(compile_kernels)
+app.command()(bench)

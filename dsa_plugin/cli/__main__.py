@@ -1,0 +1,3 @@
+from dsa_plugin.cli import app
+
+app(prog_name="dsa-plugin")

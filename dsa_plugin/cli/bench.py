@@ -1,0 +1,71 @@
+"""`dsa-plugin bench`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+from dsa_plugin.backends import hopper_refusal
+from dsa_plugin.bench.cases import SCOREBOARD
+from dsa_plugin.bench.measure import Result, environment, mean_speedups, measure
+from dsa_plugin.bench.workload import Pools
+
+_PEERS = {"fp8": ("stock_fp8", "best_fp8"), "bf16": ("stock_bf16",)}
+
+
+def _table(kv_format: str, results: list[Result]) -> Table:
+    table = Table("case", title=f"{kv_format} KV, microseconds a layer", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("ours", "H100 floor", *_PEERS[kv_format]):
+        table.add_column(heading, justify="right")
+    for result in results:
+        times = result.chains_us
+        rivals = [f"{times[p]:.1f} {result.speedup(p):.2f}x" if p in times else "-" for p in _PEERS[kv_format]]
+        ours, floor = times[f"ours_{kv_format}"], result.case.floor_us(kv_format)
+        table.add_row(result.case.name, f"{ours:.1f}", f"{floor:.1f}", *rivals)
+    return table
+
+
+def report(results: list[Result], setting: dict[str, str], json_file: Path | None) -> None:
+    console = Console(markup=False, highlight=False)
+    for kv_format in _PEERS:
+        console.print(_table(kv_format, results))
+    groups = {"all": results, "tp8": [result for result in results if result.case.model.endswith("tp8")]}
+    means = {name: mean_speedups(group) for name, group in groups.items() if group}
+    for name, speedups in means.items():
+        for peer, speedup in speedups.items():
+            worst = min(result.speedup(peer) or 0 for result in groups[name])
+            console.print(
+                f"{name}, {len(groups[name])} cases: {speedup:.2f}x {peer} (geometric mean), worst {worst:.2f}x"
+            )
+    for name, reason in {name: why for result in results for name, why in result.missing_peers.items()}.items():
+        console.print(f"{name} was not run: {reason}")
+    console.print(", ".join(f"{name} {version}" for name, version in setting.items()))
+    if json_file:
+        document = {"environment": setting, "mean_speedups": means, "cases": [result.as_json() for result in results]}
+        json_file.write_text(json.dumps(document, indent=1), encoding="utf-8")
+
+
+def bench(
+    match: Annotated[str, typer.Option(help="Run only the cases whose name contains this, such as tp8/n4.")] = "",
+    json_file: Annotated[
+        Path | None, typer.Option("--json", dir_okay=False, help="Also write the results here.")
+    ] = None,
+) -> None:
+    """Time the decode scoreboard beside the public kernels that are installed. Needs 30 GB of a Hopper GPU."""
+    cases = [case for case in SCOREBOARD if match in case.name]
+    if not cases:
+        raise typer.BadParameter(f"no case's name contains {match!r}; they look like {SCOREBOARD[0].name}")
+    if json_file and not json_file.parent.is_dir():
+        raise typer.BadParameter(f"{json_file.parent} is not a folder")
+    if refusal := hopper_refusal(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
+        raise SystemExit(f"dsa-plugin bench {refusal}")
+    torch.manual_seed(0)
+    pools = Pools()
+    results = [measure(case, pools) for case in track(cases, "Timing", console=Console(stderr=True), transient=True)]
+    report(results, environment(), json_file)

@@ -1,0 +1,43 @@
+"""`dsa-plugin compile`."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from dsa_plugin.backends import choice_refusal
+from dsa_plugin.cute.cache import cache_dir
+from dsa_plugin.formats.kv_cache import TOKEN_BYTES
+from dsa_plugin.logits import cute_dsl as logits
+from dsa_plugin.plan import ModelShape, Plan
+
+
+def _require(what: str, values: Sequence[int], served: Sequence[int]) -> None:
+    for value in values:
+        if refusal := choice_refusal(what, value, served):
+            raise typer.BadParameter(f"the logits kernel {refusal}")
+
+
+def compile_kernels(
+    index_heads: Annotated[list[int], typer.Option(help="Heads of the indexer.")] = [32, 64],  # noqa: B006
+    next_n: Annotated[list[int], typer.Option(help="Query tokens a request.")] = [*range(1, 9)],  # noqa: B006
+    page_size: Annotated[list[int], typer.Option(help="Tokens a page of the index cache.")] = [64],  # noqa: B006
+    heads: Annotated[int, typer.Option(min=1, help="Most attention heads on a rank.")] = 128,
+) -> None:
+    """Fill the kernel cache; no GPU is needed. Options can be repeated, and the defaults cover any SGLang server."""
+    _require("heads", index_heads, logits.HEADS)
+    _require("next_n", next_n, range(1, logits.MAX_NEXT_N + 1))
+    _require("page size", page_size, logits.PAGE_SIZES)
+    shapes = [
+        ModelShape(indexer, heads, kv_format=kv_format, next_ns=tuple(next_n), page_size=page)
+        for indexer, kv_format, page in itertools.product(index_heads, TOKEN_BYTES, page_size)
+    ]
+    plans = [Plan(shape, logits.NAME, logits.NAME, logits.NAME, True, logits.MAX_NEXT_N) for shape in shapes]
+    kernels = dict.fromkeys(kernel for plan in plans for kernel in plan.kernels())
+    for kernel in kernels:
+        try:
+            typer.echo(f"{'compiled' if kernel.ensure() else 'cached  '} {kernel.name}")
+        except RuntimeError as error:
+            raise SystemExit(str(error)) from error
+    typer.echo(f"{len(kernels)} kernels in {cache_dir()}")

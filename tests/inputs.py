@@ -1,0 +1,90 @@
+"""Seeded inputs and plain restatements of the three stages, independent of the library's references."""
+
+from typing import NamedTuple
+
+import torch
+
+import dsa_plugin
+
+SCALE = 576**-0.5
+
+
+def ints(values, device):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+class Indexer(NamedTuple):
+    q: torch.Tensor
+    kv_cache: torch.Tensor
+    weights: torch.Tensor
+    context_lens: torch.Tensor
+    block_table: torch.Tensor
+
+    @property
+    def capacity(self):
+        return self.block_table.shape[1] * self.kv_cache.shape[1]
+
+    @property
+    def row_lengths(self):
+        next_n, lengths = self.q.shape[1], self.context_lens.tolist()
+        if self.context_lens.dim() == 2:
+            return [max(0, length) for request in lengths for length in request]
+        return [max(0, length - next_n + j + 1) for length in lengths for j in range(next_n)]
+
+    def expected_logits(self, row):
+        request, token = divmod(row, self.q.shape[1])
+        length, page_size = self.row_lengths[row], self.kv_cache.shape[1]
+        pages = self.kv_cache[self.block_table[request, : -(-length // page_size)].long()].flatten(1)
+        keys = pages[:, : 128 * page_size].reshape(-1, 128).view(torch.float8_e4m3fn).double()
+        scales = pages[:, 128 * page_size :].reshape(-1, 4).view(torch.float32).flatten()
+        return (self.weights[row].double() @ (self.q[request, token].double() @ keys.T).relu() * scales)[:length]
+
+
+def indexer(lengths, device, next_n=1, heads=32, page_size=64, capacity=None):
+    """Shuffled pages. All that lies past a length is poison: NaN in the cache, and wild entries in the table."""
+    context_lens = ints(lengths, device)
+    longest = (context_lens.amax(1) if context_lens.dim() == 2 else context_lens).clamp(min=0)
+    columns = -(-(capacity or max([1, *longest.tolist()])) // page_size)
+    used = torch.arange(columns, device=device) * page_size < longest[:, None]
+    cache = dsa_plugin.new_index_cache(int(used.sum()) + 1, page_size, device).fill_(255)
+    table = torch.full(used.shape, 2**30, dtype=torch.int32, device=device)
+    table[used] = torch.randperm(len(cache) - 1, device=device).int() + 1
+    request, position = (torch.arange(columns * page_size, device=device) < longest[:, None]).nonzero().T
+    slots = table[request, position // page_size] * page_size + position % page_size
+    dsa_plugin.write_index_keys(cache, slots, torch.randn(len(slots), 128, device=device))
+    q, weights = dsa_plugin.quantize_index_queries(
+        torch.randn(len(lengths), next_n, heads, 128, device=device),
+        torch.randn(len(lengths) * next_n, heads, device=device),
+    )
+    return Indexer(q, cache, weights, context_lens, table)
+
+
+def expected_picks(scores, k):
+    """Ascending positions of one row's best: NaN last, ties to the lower position, then -1."""
+    scores = scores.double().clamp(min=-1e300).nan_to_num(-torch.inf, torch.inf) + 0.0
+    best = scores.sort(descending=True, stable=True).indices[:k].sort().values.int()
+    return torch.cat([best, best.new_full((k - len(best),), -1)])
+
+
+def kv_cache(slots, kv_format, device, magnitudes=1.0):
+    cache = dsa_plugin.new_kv_cache(slots, kv_format, device)
+    dsa_plugin.write_kv(cache, torch.arange(slots, device=device), torch.randn(slots, 576, device=device) * magnitudes)
+    return cache
+
+
+def expected_attention(q, cache, indices, scale=SCALE):
+    out = torch.zeros(*q.shape[:2], 512, dtype=torch.float64, device=q.device)
+    for row, picks in enumerate(indices):
+        tokens = cache[picks[picks >= 0].long(), 0]
+        if cache.dtype == torch.uint8:
+            scales = tokens[:, 512:528].view(torch.float32).repeat_interleave(128, 1)
+            latent = tokens[:, :512].view(torch.float8_e4m3fn).double() * scales
+            tokens = torch.cat([latent, tokens[:, 528:].view(torch.bfloat16).double()], 1)
+        out[row] = (q[row].double() @ tokens.double().T * scale).softmax(1) @ tokens[:, :512].double()
+    return out
+
+
+def relative_error(actual, expected):
+    """The worst row's; infinite for a NaN, or where zeros were expected and not given."""
+    difference = (actual.double() - expected).flatten(1).norm(dim=1)
+    return (difference / expected.flatten(1).norm(dim=1).clamp(min=1e-300)).nan_to_num(torch.inf).max().item()
