@@ -41,7 +41,7 @@ class Run:
 
     @property
     def baseline(self):
-        """Stock decodes a bf16 cache with FlashAttention 3, which many SGLang installs lack."""
+        """Stock would decode a bf16 cache with FlashAttention 3, which these tests do not require."""
         return replace(self, kernels="stock" if self.kv == "fp8_e4m3" else "reference", graphs=True)
 
     @property

@@ -39,7 +39,7 @@ MTP_RUNS = [run for run in PLUGIN_RUNS if run.steps]
 WRONG_RUNS = [Run("deepseek", "wrong_picks", steps=5), Run("glm", "wrong_picks", steps=3)]
 STOCK_MTP_RUNS = [run.baseline for run in WRONG_RUNS]
 
-OUR_KERNELS = {"logits": r"dsa_plugin.*logits", "top-k": r"dsa_plugin.*topk", "attention": r"dsa_plugin.*attention"}
+OUR_KERNELS = {"logits": "dsa_paged_logits", "top-k": "dsa_topk", "attention": "dsa_sparse_mla"}
 STOCK_KERNELS = {
     "logits": r"sm90_fp8_paged_mqa_logits",
     "top-k": r"\btopk_\w*(cluster|main)_kernel",

@@ -70,7 +70,14 @@ def test_target_and_draft_are_taken_over_with_one_line(start, start_up_lines, mo
 
 
 @pytest.mark.parametrize(
-    "flags", ["--enable-hierarchical-cache", "--tp-size 8", "--pp-size 2", "--disaggregation-mode decode"]
+    "flags",
+    [
+        "--enable-hierarchical-cache",
+        "--tp-size 8",
+        "--tp-size 8 --attn-dp-size 4",
+        "--pp-size 2",
+        "--disaggregation-mode decode",
+    ],
 )
 def test_features_that_keep_the_plugin(start, start_up_lines, flags):
     with get_parallel().override(attn_tp_group=SimpleNamespace(all_gather_object=lambda ours: [ours] * 8)):
