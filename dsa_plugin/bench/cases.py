@@ -51,7 +51,9 @@ class Case(NamedTuple):
         logits_flops = 2 * keys * self.next_n * self.index_heads * index_cache.INDEX_DIM
         head_values = kv_cache.QK_DIM + kv_cache.LATENT_DIM
         attention_bytes = picks * kv_cache.TOKEN_BYTES[kv_format] + 2 * self.rows * self.heads * head_values
-        logits = max(keys * index_cache.TOKEN_BYTES / _BYTES, logits_flops / _FP8_FLOPS)
+        logits = max(
+            (keys + self.rows * self.index_heads) * index_cache.TOKEN_BYTES / _BYTES, logits_flops / _FP8_FLOPS
+        )
         return logits + max(attention_bytes / _BYTES, 2 * picks * self.heads * head_values / _BF16_FLOPS)
 
 

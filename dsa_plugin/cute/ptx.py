@@ -89,6 +89,10 @@ def pack(kind: str, low: Float32, high: Float32) -> Int32:
     return compute(f"cvt.rn.{kind}x2.f32 $0, $2, $1;", Int32, low, high)
 
 
+def unpack_bf16(pair: Int32) -> tuple[Float32, Float32]:
+    return (pair << 16).bitcast(Float32), (pair & -65536).bitcast(Float32)
+
+
 def multiply_pairs(kind: str, a: Int32, b: Int32) -> Int32:
     return compute(f"mul.rn.{kind}x2 $0, $1, $2;", Int32, a, b)
 

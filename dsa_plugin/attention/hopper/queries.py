@@ -30,7 +30,7 @@ def _largest_exponent(pairs: list[Int32]) -> Int32:
 
 
 def _to_f16(pair: Int32, factor: Float32) -> Int32:
-    return ptx.pack("f16", (pair << 16).bitcast(Float32) * factor, (pair & -65536).bitcast(Float32) * factor)
+    return ptx.pack("f16", *(value * factor for value in ptx.unpack_bf16(pair)))
 
 
 def stage_queries(block: Block, work: Work, mLatent: cute.Tensor, mRope: cute.Tensor, warp: Int32) -> None:

@@ -92,9 +92,11 @@ def _publish_weights(
 ) -> list[Float32]:
     lane, totals = sync.lane_index(), list(totals)
     weights = [ptx.exp2(log - peaks[_column(i)]) for i, log in enumerate(logs)]
+    pairs = [ptx.pack(block.tokens.kind, *weights[i : i + 2]) for i in range(0, len(weights), 2)]
+    if block.tokens.kind == "bf16":  # with the same rounding in the total, that of a dominant weight cancels
+        weights = [weight for pair in pairs for weight in ptx.unpack_bf16(pair)]
     for i, weight in enumerate(weights):
         totals[_column(i)] = ptx.fma(weight, scalings[_row(i)].inverse_unit, totals[_column(i)])
-    pairs = [ptx.pack(block.tokens.kind, *weights[i : i + 2]) for i in range(0, len(weights), 2)]
     target = block.sP[0] + wgmma.swizzled(lane & 7, 2 * warp + ((lane >> 3) & 1))
     for octet in range(block.heads // 8):
         memory.store_matrices_transposed(target + 8 * octet * wgmma.ROW_BYTES, *pairs[2 * octet :][:2])

@@ -1,0 +1,69 @@
+import importlib.util
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import dsa_plugin
+from dsa_plugin.bench.cases import SCOREBOARD
+from dsa_plugin.bench.measure import Result
+from dsa_plugin.cli import app
+from dsa_plugin.cli.bench import report
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, arguments, env={"COLUMNS": "200"})
+
+
+def test_demo(target, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: target.device == "cuda")
+    result = run("demo")
+    assert result.exit_code == 0
+    assert f"attention={target.backend}" in result.output
+    assert "8400, 7200" in result.output
+
+
+def test_demo_fails_on_a_wrong_stage(monkeypatch):
+    topk = dsa_plugin.topk
+    monkeypatch.setattr(dsa_plugin, "topk", lambda *a, **k: topk(*a, **k) - int(k["backend"] == "auto"))
+    result = run("demo")
+    assert result.exit_code == 1
+    assert "differ from the reference: top-k in turn 1" in result.output
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("cutlass"), reason="needs the CuTe DSL compiler")
+def test_compile_fills_the_cache_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("DSA_PLUGIN_CACHE_DIR", str(tmp_path))
+    first, second = (run("compile", "--index-heads", "32", "--next-n", "4", "--heads", "8") for _ in range(2))
+    assert first.output.count("compiled ") == second.output.count("cached ") == len(list(tmp_path.glob("*.so"))) > 0
+    assert "compiled " not in second.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["compile", "--index-heads", "24"], "takes heads 16, 32, 64, not 24"),
+        (["bench", "--match", "llama"], "no case's name contains 'llama'"),
+        (["bench", "--json", "no/such/folder.json"], "is not a folder"),
+    ],
+)
+def test_bad_options(arguments, message):
+    result = run(*arguments)
+    assert result.exit_code == 2
+    assert message in result.output
+
+
+def test_floors():
+    floors = {case.name: case.floor_us("fp8") for case in SCOREBOARD}
+    assert len(floors) == 48
+    assert floors["glm-tp8/n1/64x131072"] == pytest.approx(375.8, abs=0.1)  # bound by memory
+    assert floors["v32-dp/n4/64x131072"] == pytest.approx(558.2, abs=0.1)  # bound by the tensor cores
+
+
+def test_report_averages_only_peers_that_ran(tmp_path, capsys):
+    times = [{"ours_fp8": 10, "ours_bf16": 10, "stock_fp8": stock} for stock in (20, 80)]
+    results = [Result(SCOREBOARD[0], chains, missing_peers={"flash_attention_3": "absent"}) for chains in times]
+    report(results, {"gpu": "none"}, tmp_path / "out.json")
+    assert json.loads((tmp_path / "out.json").read_text())["mean_speedups"]["all"] == {"stock_fp8": pytest.approx(4)}
+    assert "flash_attention_3 was not run: absent" in capsys.readouterr().out

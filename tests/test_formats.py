@@ -1,0 +1,69 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import dsa_plugin
+from dsa_plugin.formats.index_cache import read_index_pages
+from dsa_plugin.formats.kv_cache import read_kv
+
+slot_lists = st.lists(st.integers(-40, 255), unique=True, max_size=30)
+
+
+def assert_within_e4m3_rounding(actual, expected):
+    """Half a step of three mantissa bits, or of the subnormals below the vector's largest value."""
+    assert ((actual - expected).abs() <= expected.abs() / 16 + expected.abs().amax(-1, keepdim=True) / 448 / 1000).all()
+
+
+def test_index_page_bytes():
+    cache, key = dsa_plugin.new_index_cache(2), torch.zeros(1, 128)
+    key[0, 5], key[0, 6] = 896, -2
+    dsa_plugin.write_index_keys(cache, torch.tensor([64 + 3]), key)
+    expected = torch.zeros(2, 8448, dtype=torch.uint8)
+    expected[1, 3 * 128 + 5], expected[1, 3 * 128 + 6] = 0x7E, 0xB8
+    expected[1, 8192:].view(torch.float32)[3] = 2.0
+    assert torch.equal(cache.flatten(1), expected)
+
+
+def test_fp8_token_bytes():
+    cache, token = dsa_plugin.new_kv_cache(1), torch.zeros(1, 576)
+    token[0, :512:128], token[0, 575] = torch.tensor([448, 896, -224, 448]), 1.5
+    dsa_plugin.write_kv(cache, torch.tensor([0]), token)
+    assert cache[0, 0, :512:128].tolist() == [0x7E, 0x7E, 0xFE, 0x7E]
+    assert cache[0, 0, 512:528].view(torch.float32).tolist() == [1, 2, 0.5, 1]
+    assert cache[0, 0, 528:].view(torch.bfloat16).tolist() == [0] * 63 + [1.5]
+
+
+@given(slots=slot_lists, page_size=st.sampled_from([32, 64, 128]), exponent=st.integers(-8, 30))
+def test_index_keys_round_trip_and_touch_only_their_slots(slots, page_size, exponent):
+    cache = dsa_plugin.new_index_cache(256 // page_size, page_size).fill_(7)
+    slots, keys = torch.tensor(slots, dtype=torch.int32), torch.randn(len(slots), 128) * 2.0**exponent
+    dsa_plugin.write_index_keys(cache, slots, keys)
+    codes, scales = read_index_pages(cache, torch.arange(len(cache)))
+    written = slots[slots >= 0]
+    assert_within_e4m3_rounding((codes.float() * scales[:, None])[written], keys[slots >= 0])
+    untouched = ~torch.isin(torch.arange(256), written)
+    assert (codes.view(torch.uint8)[untouched] == 7).all()
+    assert (scales.view(torch.int32)[untouched] == 0x07070707).all()
+
+
+@given(slots=slot_lists, kv_format=st.sampled_from(["fp8", "bf16"]), exponent=st.integers(-30, 30))
+def test_kv_round_trips_and_touches_only_its_slots(slots, kv_format, exponent):
+    cache = dsa_plugin.new_kv_cache(256, kv_format).fill_(7)
+    slots, tokens = torch.tensor(slots, dtype=torch.int64), torch.randn(len(slots), 576) * 2.0**exponent
+    dsa_plugin.write_kv(cache, slots, tokens)
+    assert_within_e4m3_rounding(read_kv(cache, slots[slots >= 0]), tokens[slots >= 0])
+    assert (cache[~torch.isin(torch.arange(256), slots)] == 7).all()
+
+
+@pytest.mark.parametrize("kv_format", ["fp8", "bf16"])
+def test_zeros_stay_zeros(kv_format):
+    cache = dsa_plugin.new_kv_cache(1, kv_format)
+    dsa_plugin.write_kv(cache, torch.tensor([0]), torch.zeros(1, 576))
+    assert (read_kv(cache, torch.tensor([0])) == 0).all()
+
+
+def test_query_scales_move_into_the_weights():
+    q, weights = torch.randn(2, 3, 16, 128) * torch.logspace(-2, 2, 16)[:, None], torch.randn(6, 16)
+    codes, folded = dsa_plugin.quantize_index_queries(q, weights)
+    assert_within_e4m3_rounding(codes.float() * (folded / weights).view(2, 3, 16, 1), q)
