@@ -5,6 +5,7 @@ import functools
 import torch
 
 from dsa_plugin.checks import MAX_CONTEXT, Checks, TensorMeta, meta, optional_meta
+from dsa_plugin.logits import cute_dsl
 from dsa_plugin.logits.op import Scorer, Signature, schedule_arguments
 from dsa_plugin.logits.schedule import Schedule
 from dsa_plugin.registration import custom_op
@@ -62,7 +63,8 @@ def _select_tokens(
         if logits.shape[1] != capacity:
             logits = logits[:, :capacity]
         table = block_table if returns == "slots" else None
-        selector.run(logits, context_lens, q.shape[1], None, table, page_size, offsets, out, use_pdl)
+        ours = score.backend is cute_dsl
+        selector.run(logits, context_lens, q.shape[1], None, table, page_size, offsets, out, use_pdl, ours)
 
 
 def select_tokens(

@@ -25,6 +25,11 @@ def with_nan(n, share):
     return bits.view(torch.float32)
 
 
+def high_where_sampled(n):
+    """Misleads the kernel's guess of the cutoff as far as is possible."""
+    return torch.randn(n).index_add(0, (2 * torch.arange(256) + 1) * n >> 9, torch.full((256,), 50.0))
+
+
 PATTERNS = {
     "normal": torch.randn,
     "uniform": torch.rand,
@@ -40,6 +45,11 @@ PATTERNS = {
     "crowd of 2049": lambda n: shuffled(crowded_cutoff(n, 2049)),
     "crowd of 4139": lambda n: shuffled(crowded_cutoff(n, min(4139, n - 1001))),
     "crowd ascending": lambda n: crowded_cutoff(n, min(4139, n - 1001)).sort().values,
+    "high where sampled": high_where_sampled,
+    "low where sampled": lambda n: -high_where_sampled(n),
+    "nan, then low": lambda n: high_where_sampled(n).masked_fill(
+        (torch.arange(n) < n // 2) & (torch.randn(n) < 2), torch.nan
+    ),
     "plateau": lambda n: shuffled(torch.rand(100), torch.zeros(n - 100)),
     "all equal": torch.ones,
     "signed zeros": lambda n: torch.randn(n).sign() * 0,
@@ -68,7 +78,7 @@ def test_hard_distributions(target, length):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 16, 40, 64, 133])
-@pytest.mark.parametrize(("length", "k"), [(23_297, 4096), (200_003, K)])
+@pytest.mark.parametrize(("length", "k"), [(17_921, 4096), (200_003, K)])
 def test_hard_distributions_at_each_cluster_size(rows, length, k):
     scores = torch.stack([pattern(length) for pattern in PATTERNS.values()]).cuda()
     for first in range(0, len(PATTERNS), rows):
@@ -88,9 +98,10 @@ def test_short_and_padded_rows(target):
     check(torch.randn(8, 16384, device=target.device), lengths, K, target.backend)
 
 
-def test_scores_outside_the_window_never_win(target):
-    starts, lengths = [0, 1, 2, 3, 7001, 5], [3000, 30_001, 2047, 59_000, 12_345, 0]
-    logits = torch.full((6, 60_001), torch.inf, device=target.device)
+@pytest.mark.parametrize("repeats", [1, 12])
+def test_scores_outside_the_window_never_win(target, repeats):
+    starts, lengths = [0, 1, 2, 3, 7001, 5] * repeats, [3000, 30_001, 2047, 59_000, 12_345, 0] * repeats
+    logits = torch.full((len(starts), 60_001), torch.inf, device=target.device)
     for row, start, length in zip(logits, starts, lengths, strict=True):
         row[start : start + length].normal_()
     check(logits, lengths, K, target.backend, starts=ints(starts, target.device))

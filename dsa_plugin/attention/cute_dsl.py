@@ -86,6 +86,6 @@ def run(
     if splits == 1:
         attend(q_latent, q_rope, kv_cache, indices, out, softmax_scale, splits, use_pdl)
     else:
-        partials = out.new_empty(rows, heads, splits * PARTIAL_FLOATS, dtype=torch.float32)
+        partials = out.new_empty(rows, heads + -heads % block_heads, splits * PARTIAL_FLOATS, dtype=torch.float32)
         attend(q_latent, q_rope, kv_cache, indices, partials, softmax_scale, splits, use_pdl)
         _merge_kernel(splits > SPLITS_PER_THREAD).launch(partials, out, splits, use_pdl)

@@ -50,14 +50,14 @@ def _access(at: Any, words: int, space: str | None = None) -> str:
     return (space or ("global" if isinstance(at, Int64) else "shared")) + (f".v{words}" if words > 1 else "") + ".b32"
 
 
-def load_vector(kind: type, at: Any, words: int = 4) -> list[Any]:
-    return asm(f"ld.{_access(at, words)} {vector(0, words)}, [${words}];", [kind] * words, at)
+def load_vector(kind: type, at: Any, words: int = 4, space: str | None = None) -> list[Any]:
+    return asm(f"ld.{_access(at, words, space)} {vector(0, words)}, [${words}];", [kind] * words, at)
 
 
-def load_vector_if(condition: Any, kind: type, at: Any, words: int, space: str | None = None) -> list[Any]:
+def load_vector_if(condition: Any, kind: type, at: Any, words: int) -> list[Any]:
     """Zeros where the condition fails."""
     zeros = "".join(f"mov.b32 ${i}, 0; " for i in range(words))
-    guarded = f"@p ld.{_access(at, words, space)} {vector(0, words)}, [${words + 1}];"
+    guarded = f"@p ld.{_access(at, words)} {vector(0, words)}, [${words + 1}];"
     return asm(f"{{.reg .pred p; setp.ne.b32 p, ${words}, 0; {zeros}{guarded}}}", [kind] * words, Int32(condition), at)
 
 
@@ -101,15 +101,14 @@ def store_matrices_transposed(at: Int32, first: Int32, second: Int32) -> None:
     asm("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [$0], {$1, $2};", [], at, first, second)
 
 
-def bulk_copy(target: Int32, source: Int64, size: int, barrier: Int32, policy: Any) -> None:
+def bulk_copy(target: Int32, source: Int64, size: Any, barrier: Int32, policy: Any) -> None:
     """Global to shared through the copy engine, which counts the bytes on `barrier`."""
     instruction = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-    asm(f"{instruction} [$0], [$1], {size}, [$2], $3;", [], target, source, barrier, Int64(policy))
+    asm(f"{instruction} [$0], [$1], $2, [$3], $4;", [], target, source, size, barrier, Int64(policy))
 
 
-def async_copy(target: Int32, source: Int64, size: int) -> None:
-    """4 or 16 bytes, global to shared."""
-    asm(f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size};", [], target, source)
+def async_copy_word(target: Int32, source: Int64) -> None:
+    asm("cp.async.ca.shared.global [$0], [$1], 4;", [], target, source)
 
 
 def await_async_copies() -> None:

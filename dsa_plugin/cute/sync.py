@@ -1,12 +1,12 @@
 """Barriers and warp collectives."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Boolean, Int32
 
-from dsa_plugin.cute.ptx import asm
+from dsa_plugin.cute.ptx import asm, divide, where
 
 WARP = 32
 WARPGROUP = 128
@@ -70,6 +70,12 @@ def await_phase(barrier: Int32, phase: Int32) -> None:
     asm(text, [], barrier, phase & 1)
 
 
+def ring_place(step: Int32, stages: int) -> tuple[Int32, Int32]:
+    """The stage of a ring that a step uses, and the phase of its barriers; down to a lap before step 0."""
+    laps = divide(step + stages, stages)
+    return step + stages - laps * stages, laps - 1
+
+
 def warp_reduce(op: str, value: Int32) -> Int32:
     """`op` is such as `add.s32` or `max.s32`."""
     return asm(f"redux.sync.{op} $0, $1, -1;", [Int32], value)[0]
@@ -79,6 +85,27 @@ def butterfly(combine: Callable[[Any, Any], Any], value: Any, distances: Iterabl
     for distance in distances:
         value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
     return value
+
+
+def scatter_reduce(
+    combine: Callable[[Any, Any], Any], values: Sequence[Any], distances: Iterable[int]
+) -> list[tuple[Int32, Any]]:
+    """Reduce each value over the lanes at `distances`, halving the values that a lane keeps at each exchange.
+
+    Returns this lane's results, each with its index in `values`. With few values, several lanes have the same one.
+    """
+    kept, first, step = list(values), Int32(0), 1
+    for distance in distances:
+        if len(kept) == 1:
+            kept = [butterfly(combine, kept[0], [distance])]
+            continue
+        upper = lane_index() & distance
+        kept = [
+            combine(where(upper, odd, even), cute.arch.shuffle_sync_bfly(where(upper, even, odd), distance))
+            for even, odd in zip(kept[::2], kept[1::2], strict=True)
+        ]
+        first, step = first + where(upper, step, 0), 2 * step
+    return [(first + i * step, value) for i, value in enumerate(kept)]
 
 
 def warp_prefix_sum(value: Int32) -> Int32:

@@ -43,8 +43,21 @@ def run(
     offsets: torch.Tensor | None,
     out: torch.Tensor,
     use_pdl: bool,
+    follows_logits: bool = False,
 ) -> None:
     launch = kernel(block_table is not None, starts is not None, offsets is not None).launch
     cluster = cluster_size(out.shape[0], sm_count(out.device))
     page_bits = page_size.bit_length() - 1
-    launch(logits, as_matrix(context_lens), starts, block_table, offsets, out, next_n, page_bits, cluster, use_pdl)
+    launch(
+        logits,
+        as_matrix(context_lens),
+        starts,
+        block_table,
+        offsets,
+        out,
+        next_n,
+        page_bits,
+        cluster,
+        follows_logits,
+        use_pdl,
+    )

@@ -13,7 +13,10 @@ class TopkProblem(NamedTuple):
 
 
 class TopkBackend(Backend, Protocol):
-    """Each `next_n` consecutive rows are one request, with one row of `context_lens` and of `block_table`."""
+    """Each `next_n` consecutive rows are one request, with one row of `context_lens` and of `block_table`.
+
+    `follows_logits` says that the last kernel on the stream is our logits kernel.
+    """
 
     def run(
         self,
@@ -26,4 +29,5 @@ class TopkBackend(Backend, Protocol):
         offsets: torch.Tensor | None,
         out: torch.Tensor,
         use_pdl: bool,
+        follows_logits: bool = False,
     ) -> None: ...

@@ -30,6 +30,7 @@ def run(
     offsets: torch.Tensor | None,
     out: torch.Tensor,
     use_pdl: bool,
+    follows_logits: bool = False,
 ) -> None:
     width, k = logits.shape[1], out.shape[1]
     lengths = row_lengths(context_lens, next_n).reshape(-1, 1)

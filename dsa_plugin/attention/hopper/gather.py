@@ -5,7 +5,7 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 
 from dsa_plugin.attention.hopper import TILE
-from dsa_plugin.attention.hopper.block import Work, ring_place
+from dsa_plugin.attention.hopper.block import Work
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.memory import address
 
@@ -22,7 +22,7 @@ def gather(block: cutlass.Constexpr, work: Work, mCache: cute.Tensor, mIndices: 
     slot = _slot(mIndices, work, Int32(0), token)
     for tile in cutlass.range(work.tiles, unroll=1):
         upcoming = _slot(mIndices, work, tile + 1, token)
-        stage, phase = ring_place(block, tile)
+        stage, phase = sync.ring_place(tile, block.stages)
         target = block.sTokens[stage] + token * block.tokens.pitch
         listed = (work.first_tile + tile) * TILE + token < mIndices.shape[1]
         picked = listed & (slot >= 0) & (slot < mCache.shape[0])

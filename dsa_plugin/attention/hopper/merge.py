@@ -46,7 +46,7 @@ class Merge:
         index, part, _ = cute.arch.block_idx()
         row, lane, team_lanes = ptx.divide(index, mOut.shape[1]), sync.lane_index(), WARP // self.teams
         head, team = index - row * mOut.shape[1], ptx.divide(lane, team_lanes)
-        dimension = 4 * (((part * THREADS + sync.thread_index()) >> 5) * team_lanes + (lane & (team_lanes - 1)))
+        vector = ((part * THREADS + sync.thread_index()) >> 5) * team_lanes + (lane & (team_lanes - 1))
         records = address(mPartials, row, head)
         mine = [team + self.teams * i for i in range(SPLITS_PER_THREAD)]
 
@@ -54,9 +54,10 @@ class Merge:
             at = records + Int64(4 * (split * PARTIAL_FLOATS + offset))
             return memory.load_vector_if(split < splits, Float32, at, words)
 
+        target = address(mOut, row, head, 32 * (vector >> 3) + 2 * (vector & 7))
         sync.await_earlier_kernels()
         peak, total = read(lane, LATENT_DIM, 2)
-        partials = [read(split, dimension, 4) for split in mine]
+        partials = [read(split, 4 * vector, 4) for split in mine]
         peak = ptx.where(lane < splits, peak, -math.inf)
         weight = ptx.exp2(peak - ptx.from_order_key(sync.warp_reduce("max.s32", ptx.order_key(peak))))
         total = sync.butterfly(add, weight * total, (1, 2, 4, 8, 16))
@@ -67,8 +68,8 @@ class Merge:
         for values in zip(*partials, strict=True):
             own = ptx.tree(add, [w * value for w, value in zip(weights, values, strict=True)])
             sums.append(sync.butterfly(add, own, other_teams) * inverse)
-        words = ptx.pack("bf16", *sums[:2]), ptx.pack("bf16", *sums[2:])
-        memory.store_if(team == 0, address(mOut, row, head, dimension), *words)
+        for i in (0, 2):
+            memory.store_if(team == 0, target + 16 * i, ptx.pack("bf16", *sums[i : i + 2]))
 
 
 def build(teams: int) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from operator import add
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32
 
 from dsa_plugin.attention.hopper.block import (
     MATH_THREADS,
@@ -18,9 +18,8 @@ from dsa_plugin.attention.hopper.block import (
     Block,
     Work,
     any_picked,
-    multiply_pieces,
-    ring_place,
 )
+from dsa_plugin.attention.hopper.products import WarpgroupProducts
 from dsa_plugin.attention.hopper.queries import query_unit
 from dsa_plugin.attention.hopper.tokens import Fp8Tokens, KeyScaling
 from dsa_plugin.cute import memory, ptx, sync, wgmma
@@ -41,42 +40,44 @@ def _row(item: int) -> int:
     return item // 2 % 2
 
 
+def _head(column: Int32 | int) -> Int32:
+    return 8 * (column >> 1) + 2 * (sync.lane_index() & 3) + (column & 1)
+
+
 def own_heads(block: Block) -> list[Int32]:
     """The first of each pair of heads in this thread's accumulators."""
-    return [first + 2 * (sync.lane_index() & 3) for first in range(0, block.heads, 8)]
+    return [_head(column) for column in range(0, block.heads // 4, 2)]
 
 
 def _log_weights(block: Block, stage: Int32, warp: Int32, factor: Float32) -> tuple[list[Float32], list[KeyScaling]]:
     pieces, scalings = block.tokens.keys(block.sTokens[stage], warp)
     picked = memory.load(Int32, block.sPicked[stage] + 4 * warp) >> (sync.lane_index() >> 2)
-    (dots,) = multiply_pieces(block, [pieces], block.sQ[0], [None])
+    dots = block.products.dots(pieces, scalings, block.sQ[0])
     factors = [factor * scaling.unit for scaling in scalings]
     biases = [ptx.where(picked & (1 << 8 * r), scaling.log2_unit, -math.inf) for r, scaling in enumerate(scalings)]
     return [ptx.fma(dot, factors[_row(i)], biases[_row(i)]) for i, dot in enumerate(dots)], scalings
 
 
-def _overflows(logs: list[Float32], peaks: list[Float32]) -> cutlass.Boolean:
+def _overflows(logs: list[Float32], peaks: list[Float32]) -> Boolean:
     highest = ptx.tree(ptx.fmax, [log - peaks[_column(i)] for i, log in enumerate(logs)])
     return sync.any_in_group(Barrier.SOFTMAX, WARPGROUP, highest > _LOG2_MAX_WEIGHT)
 
 
 def _move_peaks(
-    block: Block, logs: list[Float32], peaks: list[Float32], totals: list[Float32]
+    block: Block, buffer: Int32, logs: list[Float32], peaks: list[Float32], totals: list[Float32]
 ) -> tuple[list[Float32], list[Float32]]:
-    for octet, head in enumerate(own_heads(block)):
-        for c in (0, 1):
-            highest = sync.butterfly(ptx.fmax, ptx.fmax(logs[4 * octet + c], logs[4 * octet + 2 + c]), _ROW_LANES)
-            key = ptx.order_key(highest - _LOG2_FRESH_WEIGHT)
-            memory.reduce_shared("max.s32", block.sPeaks[head + c], key, sync.lane_index() < 4)
+    highest = [ptx.fmax(logs[i], logs[i + 2]) for i in range(len(logs)) if _row(i) == 0]
+    for column, log in sync.scatter_reduce(ptx.fmax, highest, _ROW_LANES):
+        memory.reduce_shared("max.s32", block.sPeaks[_head(column)], ptx.order_key(log - _LOG2_FRESH_WEIGHT))
     sync.sync_group(Barrier.SOFTMAX, WARPGROUP)
-    moved = current_peaks(block)
+    moved = _current_peaks(block)
     decays = [ptx.exp2(old - new) for old, new in zip(peaks, moved, strict=True)]
-    for octet, head in enumerate(own_heads(block)):
-        memory.store_if(sync.thread_index() < 4, block.sDecays[head], *decays[2 * octet :][:2])
+    for octet, head in enumerate(own_heads(block)):  # all warps store the same
+        memory.store(block.sDecays[buffer] + 4 * head, *decays[2 * octet :][:2])
     return moved, [total * decay for total, decay in zip(totals, decays, strict=True)]
 
 
-def current_peaks(block: Block) -> list[Float32]:
+def _current_peaks(block: Block) -> list[Float32]:
     keys = [key for head in own_heads(block) for key in memory.load_vector(Int32, block.sPeaks[head], 2)]
     return [ptx.from_order_key(key) for key in keys]
 
@@ -84,6 +85,7 @@ def current_peaks(block: Block) -> list[Float32]:
 def _publish_weights(
     block: Block,
     stage: Int32,
+    buffer: Int32,
     warp: Int32,
     logs: list[Float32],
     scalings: list[KeyScaling],
@@ -97,19 +99,19 @@ def _publish_weights(
         weights = [weight for pair in pairs for weight in ptx.unpack_bf16(pair)]
     for i, weight in enumerate(weights):
         totals[_column(i)] = ptx.fma(weight, scalings[_row(i)].inverse_unit, totals[_column(i)])
-    target = block.sP[0] + wgmma.swizzled(lane & 7, 2 * warp + ((lane >> 3) & 1))
+    target = block.sP[buffer] + wgmma.swizzled(lane & 7, 2 * warp + ((lane >> 3) & 1))
     for octet in range(block.heads // 8):
         memory.store_matrices_transposed(target + 8 * octet * wgmma.ROW_BYTES, *pairs[2 * octet :][:2])
     if isinstance(block.tokens, Fp8Tokens):
-        block.tokens.publish_ratios(block.sTokens[stage], warp, scalings, block.sRatios[0])
-    memory.publish_to_async_proxy()
+        block.tokens.publish_ratios(block.sTokens[stage], warp, scalings, block.sRatios[buffer])
+    if isinstance(block.products, WarpgroupProducts):
+        memory.publish_to_async_proxy()
     return totals
 
 
 def _publish_totals(block: Block, warp: Int32, totals: list[Float32]) -> None:
-    sums = [sync.butterfly(add, total, _ROW_LANES) for total in totals]
-    for octet, head in enumerate(own_heads(block)):
-        memory.store_if(sync.lane_index() < 4, block.sTotals[warp * block.heads + head], *sums[2 * octet :][:2])
+    for column, total in sync.scatter_reduce(add, totals, _ROW_LANES):
+        memory.store(block.sTotals[warp * block.heads + _head(column)], total)
     sync.signal_group(Barrier.TOTALS, MATH_THREADS)
 
 
@@ -123,9 +125,16 @@ def final_totals(block: Block) -> list[Float32]:
     return totals
 
 
-def _await_values(block: Block, tile: Int32) -> None:
-    """The weights have one buffer, which is free when the value warps are done with the tile before."""
-    stage, phase = ring_place(block, tile - 1)
+def final_statistics(block: Block, head: Int32) -> tuple[Float32, Float32]:
+    """For the value warps: one head's peak and denominator."""
+    sync.sync_group(Barrier.TOTALS, MATH_THREADS)
+    by_warp = [memory.load(Float32, block.sTotals[warp * block.heads + head]) for warp in range(4)]
+    return ptx.from_order_key(memory.load(Int32, block.sPeaks[head])), ptx.tree(add, by_warp)
+
+
+def _await_buffer(block: Block, tile: Int32) -> None:
+    """A buffer of weights is free when the value warps are done with the last tile that used it."""
+    stage, phase = sync.ring_place(tile - block.buffers, block.stages)
     sync.await_phase(block.empty[stage], phase)
 
 
@@ -134,19 +143,19 @@ def score(block: cutlass.Constexpr, work: Work, softmax_scale: Float32) -> None:
     warp = sync.warp_index()
     peaks, totals = [Float32(NO_PEAK)] * (block.heads // 4), [Float32(0)] * (block.heads // 4)
     sync.sync_group(Barrier.QUERIES, MATH_THREADS)
-    factor = softmax_scale * math.log2(math.e) * query_unit(block)
+    factor = softmax_scale * (math.log2(math.e) / block.products.key_gain) * query_unit(block)
     for tile in cutlass.range(work.tiles, unroll=1):
-        stage, phase = ring_place(block, tile)
+        (stage, phase), buffer = sync.ring_place(tile, block.stages), tile & (block.buffers - 1)
         sync.await_phase(block.full[stage], phase)
         if any_picked(block, stage):
             logs, scalings = _log_weights(block, stage, warp, factor)
-            _await_values(block, tile)
-            rescaled = _overflows(logs, peaks)
+            _await_buffer(block, tile)
+            rescaled = tile == 0
+            if tile > 0:
+                rescaled = _overflows(logs, peaks)
             if rescaled:
-                peaks, totals = _move_peaks(block, logs, peaks, totals)
-            memory.store_if(sync.thread_index() == 0, block.sRescaled[0], Int32(rescaled))
-            totals = _publish_weights(block, stage, warp, logs, scalings, peaks, totals)
-        else:
-            _await_values(block, tile)
-        sync.arrive_for_warp(block.scored[0])
+                peaks, totals = _move_peaks(block, buffer, logs, peaks, totals)
+            memory.store_if(sync.thread_index() == 0, block.sRescaled[buffer], Int32(rescaled & (tile > 0)))
+            totals = _publish_weights(block, stage, buffer, warp, logs, scalings, peaks, totals)
+        sync.arrive_for_warp(block.scored[stage])
     _publish_totals(block, warp, totals)

@@ -15,7 +15,7 @@ from dsa_plugin.attention.hopper.block import NO_PEAK, THREADS, Block, Work
 from dsa_plugin.attention.hopper.gather import gather
 from dsa_plugin.attention.hopper.queries import stage_queries
 from dsa_plugin.attention.hopper.scores import score
-from dsa_plugin.attention.hopper.values import accumulate, write_outputs
+from dsa_plugin.attention.hopper.values import accumulate, write_partial, write_result
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.compiler import fake_tensor
 from dsa_plugin.formats.kv_cache import LATENT_DIM, ROPE_DIM
@@ -61,8 +61,7 @@ class SparseMla:
         if thread < self.block.stages:
             sync.init_mbarrier(self.block.full[thread], 4)
             sync.init_mbarrier(self.block.empty[thread], 8)
-        if thread == 0:
-            sync.init_mbarrier(self.block.scored[0], 4)
+            sync.init_mbarrier(self.block.scored[thread], 4)
             memory.store(self.block.sQueryExponent[0], 0)
         memory.store_if(thread < self.block.heads, self.block.sPeaks[thread], ptx.order_key(Float32(NO_PEAK)))
         sync.sync_block()
@@ -90,7 +89,8 @@ class SparseMla:
                 cute.arch.setmaxregister_increase(176)
             sync.await_earlier_kernels()
             stage_queries(block, work, mLatent, mRope, warp - 4)
-            write_outputs(block, work, warp - 4, accumulate(block, work, warp - 4), mOut)
+            write = write_result if const_expr(mOut.element_type is cutlass.BFloat16) else write_partial
+            write(block, work, warp - 4, accumulate(block, work, warp - 4), mOut)
         else:
             if const_expr(block.tight):
                 cute.arch.setmaxregister_decrease(24)

@@ -1,6 +1,6 @@
 """The two KV formats as MMA operands: a tile of tokens in shared memory becomes A fragments of K and of V transposed.
 
-A `Piece` is one `ldmatrix` and the MMA steps that it feeds.
+A `Piece` is one `ldmatrix` and the MMA steps that it feeds, which are not yet scaled.
 """
 
 from collections.abc import Callable
@@ -18,6 +18,7 @@ from dsa_plugin.formats.kv_cache import (
     LATENT_DIM,
     QK_DIM,
     SCALE_GROUP,
+    SCALE_GROUPS,
     TOKEN_BYTES,
 )
 
@@ -31,14 +32,16 @@ class Piece(NamedTuple):
     at: Int32
     transposed: bool
     steps: Callable[[list[Int32]], list[Fragment]]
+    group: int = 0
 
 
 class KeyScaling(NamedTuple):
-    """For one token: its fragments hold its values divided by a power of two, the unit."""
+    """For one token. Times the ratio of their group, if there are any, fragments are its values divided by the unit."""
 
     log2_unit: Float32
     unit: Float32
     inverse_unit: Float32
+    ratios: list[Float32]
 
 
 def _key_rows(tile: Int32, pitch: int, warp: Int32) -> Int32:
@@ -54,16 +57,21 @@ class Bf16Tokens:
     def keys(self, tile: Int32, warp: Int32) -> tuple[list[Piece], list[KeyScaling]]:
         rows, one = _key_rows(tile, self.pitch, warp), Float32(1)
         pieces = [Piece("bf16", rows + 2 * dim, False, lambda words: [words]) for dim in range(0, QK_DIM, 16)]
-        return pieces, [KeyScaling(Float32(0), one, one)] * 2
+        return pieces, [KeyScaling(Float32(0), one, one, [])] * 2
 
-    def values(self, tile: Int32, warp: Int32, ratios: Int32) -> list[list[Piece]]:
-        """For each 16 of the warp's 64 dimensions, the pieces that cover the tile."""
+    def values(self, tile: Int32, warp: Int32) -> list[Piece]:
+        """For each half of the tile, and then for each 16 of the warp's 64 dimensions, two steps of 16 tokens."""
         lane = sync.lane_index()
         rows = tile + ((lane & 7) + 8 * (lane >> 4)) * self.pitch + 2 * (64 * warp + (lane & 8))
         return [
-            [Piece("bf16", rows + t * self.pitch + 2 * dim, True, lambda words: [words]) for t in range(0, TILE, 16)]
+            Piece("bf16", rows + (half + token) * self.pitch + 2 * dim, True, lambda words: [words])
+            for half in range(0, TILE, 32)
             for dim in range(0, 64, 16)
+            for token in (0, 16)
         ]
+
+    def value_ratios(self, ratios: Int32, warp: Int32) -> list[list[Int32]]:
+        return []
 
     def output_dimension(self) -> Int32:
         """The first of the two that `adjacent_outputs` gives this lane, among a fragment's 16."""
@@ -76,16 +84,28 @@ class Bf16Tokens:
         return ptx.where(odd, received, upper), ptx.where(odd, lower, received)
 
 
-def _widen(word: Int32, factors: Int32) -> list[Int32]:
-    """Four e4m3 values as two scaled pairs of f16."""
+def _widen(word: Int32) -> list[Int32]:
+    """Four e4m3 values as two pairs of f16."""
     text = "{.reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b;}"
-    return [ptx.multiply_pairs("f16", pair, factors) for pair in ptx.asm(text, [Int32] * 2, word, pure=True)]
+    return ptx.asm(text, [Int32] * 2, word, pure=True)
+
+
+def _key_steps(words: list[Int32]) -> list[Fragment]:
+    wide = [_widen(word) for word in words]
+    return [[wide[i + r][half] for half in (0, 1) for r in (0, 1)] for i in (0, 2)]
+
+
+def _transposed_steps(words: list[Int32]) -> list[Fragment]:
+    # ldmatrix transposed pairs of bytes; the permutation finishes the job.
+    wide = [_widen(Int32(cute.arch.prmt(word, word, 0x3120))) for word in words]
+    return [wide[0] + wide[1], wide[2] + wide[3]]
 
 
 class Fp8Tokens:
     """Codes widen to f16, which the hardware converts to directly and which keeps three more bits than bf16.
 
-    A token's unit puts its largest scale in [64, 128), so that 448 times each group's ratio to the unit fits f16.
+    A token's unit puts its largest scale in [1/2, 1), so that each group's ratio to the unit can scale either operand
+    within f16.
     """
 
     kind, scaled, stages = "f16", True, 3
@@ -96,33 +116,22 @@ class Fp8Tokens:
 
     def keys(self, tile: Int32, warp: Int32) -> tuple[list[Piece], list[KeyScaling]]:
         """Within 16 dimensions, fragments hold the even pairs and then the odd pairs. Queries are stored likewise."""
-        scalings, ratios = [], []
+        scalings = []
         for at in self._scales(tile, warp):
             scales = memory.load_vector(Float32, at)
             largest = ptx.tree(ptx.fmax, [ptx.fabs(scale) for scale in scales])
-            exponent = cutlass.max(largest.bitcast(Int32) >> 23, MIN_EXPONENT) - 6
+            exponent = cutlass.max(largest.bitcast(Int32) >> 23, MIN_EXPONENT) + 1
             inverse = ptx.power_of_two(254 - exponent)
-            scalings.append(KeyScaling(Float32(exponent - 127), ptx.power_of_two(exponent), inverse))
-            ratios.append([ptx.pack("f16", scale * inverse, scale * inverse) for scale in scales])
-        rope_factors = [ptx.pack("bf16", scaling.inverse_unit, scaling.inverse_unit) for scaling in scalings]
-
-        def latent_steps(group: int) -> Callable[[list[Int32]], list[Fragment]]:
-            def steps(words: list[Int32]) -> list[Fragment]:
-                wide = [_widen(word, ratios[i % 2][group]) for i, word in enumerate(words)]
-                return [[wide[i + r][half] for half in (0, 1) for r in (0, 1)] for i in (0, 2)]
-
-            return steps
-
-        def rope_steps(words: list[Int32]) -> list[Fragment]:
-            return [[ptx.multiply_pairs("bf16", word, rope_factors[i % 2]) for i, word in enumerate(words)]]
-
+            ratios = [*(scale * inverse for scale in scales), inverse]  # the RoPE part is the last group
+            scalings.append(KeyScaling(Float32(exponent - 127), ptx.power_of_two(exponent), inverse, ratios))
         rows = _key_rows(tile, self.pitch, warp)
-        latent = [Piece("f16", rows + dim, False, latent_steps(dim // SCALE_GROUP)) for dim in range(0, LATENT_DIM, 32)]
-        rope = [Piece("bf16", rows + byte, False, rope_steps) for byte in range(FP8_ROPE_OFFSET, self.size, 32)]
+        latent = [Piece("f16", rows + dim, False, _key_steps, dim // SCALE_GROUP) for dim in range(0, LATENT_DIM, 32)]
+        rope_bytes = range(FP8_ROPE_OFFSET, self.size, 32)
+        rope = [Piece("bf16", rows + byte, False, lambda words: [words], SCALE_GROUPS) for byte in rope_bytes]
         return latent + rope, scalings
 
     def publish_ratios(self, tile: Int32, warp: Int32, scalings: list[KeyScaling], ratios: Int32) -> None:
-        """As f16, by group, in the order in which a lane of `values` needs them."""
+        """As f16, by group, in the order in which a lane of `value_ratios` needs them."""
         lane = sync.lane_index()
         row, group = lane >> 2, lane & 3
         for r, (at, scaling) in enumerate(zip(self._scales(tile, warp), scalings, strict=True)):
@@ -130,22 +139,16 @@ class Fp8Tokens:
             place = TILE * group + 16 * (row >> 1) + 4 * warp + 2 * r + (row & 1)
             memory.store_u16(ratios + 2 * place, ptx.pack("f16", ratio, ratio))
 
-    def values(self, tile: Int32, warp: Int32, ratios: Int32) -> list[list[Piece]]:
-        lane = sync.lane_index()
-        mine = ratios + 2 * (TILE * (warp >> 1) + 16 * (lane & 3))
+    def values(self, tile: Int32, warp: Int32) -> list[Piece]:
+        rows = tile + sync.lane_index() * self.pitch + 64 * warp
+        starts = [rows + half * self.pitch + dim for half in range(0, TILE, 32) for dim in range(0, 64, 16)]
+        return [Piece("f16", start, True, _transposed_steps) for start in starts]
 
-        def steps_from(token: int) -> Callable[[list[Int32]], list[Fragment]]:
-            factors = memory.load_vector(Int32, mine + token // 2)
-
-            def steps(words: list[Int32]) -> list[Fragment]:
-                # ldmatrix transposed pairs of bytes; the permutation finishes the job.
-                wide = [_widen(Int32(cute.arch.prmt(w, w, 0x3120)), f) for w, f in zip(words, factors, strict=True)]
-                return [wide[0] + wide[1], wide[2] + wide[3]]
-
-            return steps
-
-        rows, steps = tile + lane * self.pitch + 64 * warp, {token: steps_from(token) for token in range(0, TILE, 32)}
-        return [[Piece("f16", rows + t * self.pitch + dim, True, steps[t]) for t in steps] for dim in range(0, 64, 16)]
+    def value_ratios(self, ratios: Int32, warp: Int32) -> list[list[Int32]]:
+        """For each step, the ratios of this lane's two pairs of tokens."""
+        mine = ratios + 2 * (TILE * (warp >> 1) + 16 * (sync.lane_index() & 3))
+        pairs = memory.load_vector(Int32, mine) + memory.load_vector(Int32, mine + 16)
+        return [pairs[i : i + 2] for i in range(0, len(pairs), 2)]
 
     def output_dimension(self) -> Int32:
         return 2 * (sync.lane_index() >> 2)

@@ -1,12 +1,14 @@
 """The two value warpgroups: O += V P, with a warp's 64 dimensions as rows and heads as columns."""
 
+from collections.abc import Iterator
+
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, Int64
 
 from dsa_plugin.attention.hopper import PARTIAL_FLOATS
-from dsa_plugin.attention.hopper.block import Block, Work, any_picked, multiply_pieces, ring_place
-from dsa_plugin.attention.hopper.scores import current_peaks, final_totals, own_heads
+from dsa_plugin.attention.hopper.block import Block, Work, any_picked
+from dsa_plugin.attention.hopper.scores import final_statistics, final_totals, own_heads
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.memory import address
 from dsa_plugin.formats.kv_cache import LATENT_DIM
@@ -14,47 +16,65 @@ from dsa_plugin.formats.kv_cache import LATENT_DIM
 Outputs = list[list[Float32]]
 
 
-def _decayed(block: Block, outputs: Outputs) -> Outputs:
-    decays = [memory.load_vector(Float32, block.sDecays[head], 2) for head in own_heads(block)]
+def _decayed(block: Block, buffer: Int32, outputs: Outputs) -> Outputs:
+    decays = [memory.load_vector(Float32, block.sDecays[buffer] + 4 * head, 2) for head in own_heads(block)]
     return [[item * decays[i // 4][i % 2] for i, item in enumerate(part)] for part in outputs]
 
 
-def _add_tile(block: Block, stage: Int32, warp: Int32, outputs: Outputs) -> Outputs:
-    chains = block.tokens.values(block.sTokens[stage], warp, block.sRatios[0])
-    return multiply_pieces(block, chains, block.sP[0], [ptx.pin(part) for part in outputs])
+@cute.jit
+def _await_weights(block: cutlass.Constexpr, tile: Int32, outputs: Outputs) -> Outputs:
+    stage, phase = sync.ring_place(tile, block.stages)
+    sync.await_phase(block.scored[stage], phase)
+    if memory.load(Int32, block.sRescaled[tile & (block.buffers - 1)]) != 0:
+        outputs = _decayed(block, tile & (block.buffers - 1), outputs)
+    return outputs
+
+
+def _add_tile(block: Block, tile: Int32, stage: Int32, warp: Int32, outputs: Outputs) -> Outputs:
+    values = block.products.prepare(block.tokens.values(block.sTokens[stage], warp))
+    outputs, buffer = _await_weights(block, tile, outputs), tile & (block.buffers - 1)
+    ratios = block.tokens.value_ratios(block.sRatios[buffer], warp)
+    return block.products.add_values(values, ratios, block.sP[buffer], outputs)
 
 
 @cute.jit
 def accumulate(block: cutlass.Constexpr, work: Work, warp: Int32) -> Outputs:
     outputs = [[Float32(0)] * (block.heads // 2) for _ in range(4)]
     for tile in cutlass.range(work.tiles, unroll=1):
-        stage, phase = ring_place(block, tile)
+        stage, phase = sync.ring_place(tile, block.stages)
         sync.await_phase(block.full[stage], phase)
-        occupied = any_picked(block, stage)
-        sync.await_phase(block.scored[0], tile)
-        if occupied:
-            if memory.load(Int32, block.sRescaled[0]) != 0:
-                outputs = _decayed(block, outputs)
-            outputs = _add_tile(block, stage, warp, outputs)
+        if any_picked(block, stage):
+            outputs = _add_tile(block, tile, stage, warp, outputs)
+        else:
+            sync.await_phase(block.scored[stage], phase)
         sync.arrive_for_warp(block.empty[stage])
     return outputs
 
 
-def write_outputs(block: Block, work: Work, warp: Int32, outputs: Outputs, mOut: cute.Tensor) -> None:
-    """The result if `mOut` is bf16; otherwise this split's record, for the merge."""
-    totals, final = final_totals(block), mOut.element_type is cutlass.BFloat16
-    record = 0 if final else cute.arch.block_idx()[1] * PARTIAL_FLOATS
+def _by_head(block: Block, outputs: Outputs) -> Iterator[tuple[Int32, list[Float32]]]:
+    """Each of this thread's heads, with two adjacent dimensions from each part of 16."""
+    for octet, head in enumerate(own_heads(block)):
+        for c in (0, 1):
+            pairs = [block.tokens.adjacent_outputs(part[4 * octet + c], part[4 * octet + c + 2]) for part in outputs]
+            yield head + c, [value for pair in pairs for value in pair]
+
+
+def write_result(block: Block, work: Work, warp: Int32, outputs: Outputs, mOut: cute.Tensor) -> None:
     dimension = 64 * warp + block.tokens.output_dimension()
-    heads = [work.first_head + head + c for head in own_heads(block) for c in (0, 1)]
-    for column, (head, total, peak) in enumerate(zip(heads, totals, current_peaks(block), strict=True)):
-        real, item = head < mOut.shape[1], 4 * (column // 2) + column % 2
-        target = address(mOut, work.row, head, record + dimension)
+    for (head, values), total in zip(_by_head(block, outputs), final_totals(block), strict=True):
         inverse = ptx.where(total == 0, Float32(0), ptx.reciprocal(total))
-        for i, part in enumerate(outputs):
-            low, high = block.tokens.adjacent_outputs(part[item], part[item + 2])
-            if final:
-                memory.store_if(real, target + 32 * i, ptx.pack("bf16", low * inverse, high * inverse))
-            else:
-                memory.store_if(real, target + 64 * i, low, high)
-        if not final:
-            memory.store_if(real & (dimension == 0), target + 4 * LATENT_DIM, peak, total)
+        target = address(mOut, work.row, work.first_head + head, dimension)
+        for i in range(0, len(values), 2):
+            pair = ptx.pack("bf16", values[i] * inverse, values[i + 1] * inverse)
+            memory.store_if(work.first_head + head < mOut.shape[1], target + 16 * i, pair)
+
+
+def write_partial(block: Block, work: Work, warp: Int32, outputs: Outputs, mPartials: cute.Tensor) -> None:
+    """This split's record for each head. There are records for the heads that pad the block too."""
+    records = address(mPartials, work.row, work.first_head, cute.arch.block_idx()[1] * PARTIAL_FLOATS)
+    head_bytes, place = 4 * Int32(mPartials.stride[1]), 4 * (64 * warp + 2 * block.tokens.output_dimension())
+    for head, values in _by_head(block, outputs):
+        for half in (0, 1):
+            memory.store(records + Int64(head * head_bytes + place) + 128 * half, *values[4 * half :][:4])
+    head = cutlass.min(32 * warp + sync.lane_index(), block.heads - 1)
+    memory.store_if(warp < 2, records + Int64(head * head_bytes) + 4 * LATENT_DIM, *final_statistics(block, head))

@@ -3,6 +3,7 @@
 Keys are the MMA's rows and (draft token, head) pairs its columns, so the sum over heads stays within four lanes.
 """
 
+from operator import add
 from typing import Any
 
 import cutlass
@@ -16,8 +17,7 @@ from dsa_plugin.cute.sync import WARP, WARPGROUP
 from dsa_plugin.formats.index_cache import INDEX_DIM, SCALE_BYTES, TOKEN_BYTES
 from dsa_plugin.logits.hopper.share import TILE, Batch, block_share, tile_count
 
-STAGE_BITS = 4
-STAGES = 1 << STAGE_BITS
+STAGES = 8
 SCORERS = 2
 MAX_COLUMNS = 256
 _SHORT_FLOATS = {"bfloat16": "bf16", "float16": "f16"}
@@ -32,7 +32,7 @@ class PagedLogits:
         self.columns = heads * self.tokens
         assert self.columns <= MAX_COLUMNS
         self.shared = memory.SharedMemory()
-        self.sQ = self.shared.take(SCORERS, self.columns * INDEX_DIM, wgmma.ALIGNMENT)
+        self.sQ = self.shared.take(next_n, heads * INDEX_DIM, wgmma.ALIGNMENT)
         self.sKeys = self.shared.take(STAGES, TILE * TOKEN_BYTES, 128)
         self.full = self.shared.take(STAGES, 8)
         self.empty = self.shared.take(STAGES, 8)
@@ -53,7 +53,8 @@ class PagedLogits:
         self.dsa_paged_logits(mQ, mCache, mWeights, mLengths, mTable, mOut).launch(
             grid=(blocks, 1, 1),
             block=((SCORERS + 1) * WARPGROUP, 1, 1),
-            smem=self.shared.size,
+            # If two blocks fitted an SM, dependent launch would double up on those that are free first.
+            smem=max(self.shared.size, memory.SHARED_LIMIT // 2 + 1024),
             min_blocks_per_mp=1,
             preferred_smem_carveout=100,
             use_pdl=use_pdl,
@@ -125,26 +126,28 @@ class PagedLogits:
         """The lanes look up 32 tiles at once, then take turns to copy theirs."""
         lane = sync.lane_index()
         for start in cutlass.range(0, count, WARP, unroll=1):
-            tile, mine = first_tile + start + lane, step + start + lane
+            tile, (stage, phase) = first_tile + start + lane, sync.ring_place(step + start + lane, STAGES)
             pages = [address(mCache, page) for page in self.pages_of(mCache, mTable, request, tile)]
             for turn in cutlass.range(cutlass.min(WARP, count - start), unroll=1):
                 if lane == turn:
-                    sync.await_phase(self.empty[mine & (STAGES - 1)], (mine >> STAGE_BITS) - 1)
-                    self.copy_tile(pages, tile, mine & (STAGES - 1))
+                    sync.await_phase(self.empty[stage], phase - 1)
+                    self.copy_tile(pages, tile, stage)
                 cute.arch.sync_warp()
 
-    def stage_queries(self, q: Int64, scorer: Int32) -> None:
+    def stage_queries(self, q: Int64) -> None:
         """A dot product ignores the order of its terms, so the queries are permuted to the order of `load_keys`."""
-        thread = sync.thread_index() & (WARPGROUP - 1)
-        column, chunk = thread >> 3, thread & 7
-        rounds = range(0, self.columns * INDEX_DIM, 16 * WARPGROUP)
-        vectors = [memory.load_vector(Int32, q + Int64(16 * thread) + offset) for offset in rounds]
-        sync.sync_group(1 + scorer, WARPGROUP)  # the last request's MMAs are done
-        for offset, words in zip(rounds, vectors, strict=True):
+        threads, chunks = SCORERS * WARPGROUP, self.next_n * self.heads * INDEX_DIM // 16
+        # Where a round has threads to spare, they copy a chunk a second time.
+        mine = [
+            first + (sync.thread_index() & (min(threads, chunks - first) - 1)) for first in range(0, chunks, threads)
+        ]
+        vectors = [memory.load_vector(Int32, q + Int64(16 * chunk)) for chunk in mine]
+        sync.sync_group(1, threads)  # the last request's MMAs are done
+        for chunk, words in zip(mine, vectors, strict=True):
             for i, word in enumerate(words):
-                memory.store(self.sQ[scorer] + wgmma.swizzled(column, (chunk & 4) + i) + 4 * (chunk & 3) + offset, word)
+                memory.store(self.sQ[0] + wgmma.swizzled(chunk >> 3, (chunk & 4) + i) + 4 * (chunk & 3), word)
         memory.publish_to_async_proxy()
-        sync.sync_group(1 + scorer, WARPGROUP)
+        sync.sync_group(1, threads)
 
     def load_keys(self, keys: Int32, row: Int32, quad: Int32) -> list[list[Int32]]:
         """A fragments for rows `row` and `row + 8`. Odd rows load their halves in reverse, or banks would conflict."""
@@ -156,19 +159,19 @@ class PagedLogits:
             words.append([ptx.where(odd, b, a) for a, b in zip(first + second, second + first, strict=True)])
         return [[words[r][2 * k + half] for half in (0, 1) for r in (0, 1)] for k in range(wgmma.STEPS_PER_ROW)]
 
-    def sum_heads(self, dots: list[Float32], gates: list[Float32], token: int, quad: Int32) -> Float32:
-        """Half of a key's sum over heads: even lanes hold the upper row's, odd lanes the lower row's."""
+    def sum_heads(self, dots: list[Float32], gates: list[Float32], token: int) -> list[Float32]:
+        """This lane's quarter of the sum over heads, for each of its two keys."""
         sums = [Float32(0), Float32(0)]
         for octet in range(token * self.heads // 8, (token + 1) * self.heads // 8):
             for i, dot in enumerate(dots[4 * octet : 4 * octet + 4]):
                 # x + |x| is twice relu(x), on the pipe that runs at full rate. The gates are halved.
                 sums[i // 2] = ptx.fma(gates[2 * octet + i % 2], dot + ptx.fabs(dot), sums[i // 2])
-        return _exchange(sums, quad & 1, 1)
+        return sums
 
     def score_tile(self, gates: list[Float32], queries: Int32, step: Int32, warp: Int32, targets: list[Int64]) -> None:
-        lane, stage = sync.lane_index(), step & (STAGES - 1)
+        lane, (stage, phase) = sync.lane_index(), sync.ring_place(step, STAGES)
         row, quad = 16 * (warp & 3) + (lane >> 2), lane & 3
-        sync.await_phase(self.full[stage], step >> STAGE_BITS)
+        sync.await_phase(self.full[stage], phase)
         fragments = self.load_keys(self.sKeys[stage], row, quad)
         scale = memory.load(Float32, self.sKeys[stage] + TILE * INDEX_DIM + SCALE_BYTES * (row + 8 * (quad & 1)))
         dots = None
@@ -177,10 +180,11 @@ class PagedLogits:
         wgmma.commit()
         sync.arrive_for_warp(self.empty[stage])
         dots = wgmma.finish(dots or [])
-        halves = [self.sum_heads(dots, gates, token, quad) for token in range(self.tokens)]
-        for token, target in zip(range(0, self.tokens, 2), targets, strict=True):
-            pair = [halves[token], halves[min(token + 1, self.tokens - 1)]]
-            logit = _exchange(pair, quad >> 1, 2) * scale
+        # Four lanes trade the quarters of two draft tokens, and each ends with one logit. An odd last token repeats.
+        tokens = [min(token, self.tokens - 1) for token in range(2 * len(targets))]
+        quarters = [quarter for token in tokens for quarter in self.sum_heads(dots, gates, token)]
+        for (_, total), target in zip(sync.scatter_reduce(add, quarters, (1, 2)), targets, strict=True):
+            logit = total * scale
             if self.dtype in _SHORT_FLOATS:
                 memory.store_u16(target, ptx.pack(_SHORT_FLOATS[self.dtype], logit, logit))
             else:
@@ -203,24 +207,17 @@ class PagedLogits:
         token = scorer * (self.next_n - self.tokens)
         row = request * self.next_n + token
         skip = (step ^ scorer) & 1 if const_expr(self.take_turns) else Int32(0)
-        if skip < count:
-            weights = address(mWeights, row, 2 * (lane & 3))
-            pairs = [memory.load_vector(Float32, weights + 4 * column, 2) for column in range(0, self.columns, 8)]
-            self.stage_queries(address(mQ, request, token), scorer)
-            gates = [0.5 * weight for pair in pairs for weight in pair]
-            queries = wgmma.descriptor(self.sQ[scorer])
-            position = first_tile * TILE + 16 * (warp & 3) + (lane >> 2) + 8 * (lane & 1)
-            tokens = [cutlass.min(t + ((lane >> 1) & 1), self.tokens - 1) for t in range(0, self.tokens, 2)]
-            targets = [address(mOut, row + t, position) for t in tokens]
-            for i in cutlass.range(skip, count, SCORERS if self.take_turns else 1, unroll=1):
-                offset = Int64(i * (TILE * mOut.element_type.width // 8))
-                self.score_tile(gates, queries, step + i, warp, [target + offset for target in targets])
-
-
-def _exchange(pair: list[Float32], mine: Int32, distance: int) -> Float32:
-    """Two lanes each hold a term of two sums, and each ends with the whole of sum number `mine`."""
-    kept, sent = ptx.where(mine, pair[1], pair[0]), ptx.where(mine, pair[0], pair[1])
-    return kept + cute.arch.shuffle_sync_bfly(sent, distance)
+        weights = address(mWeights, row, 2 * (lane & 3))
+        pairs = [memory.load_vector(Float32, weights + 4 * column, 2) for column in range(0, self.columns, 8)]
+        self.stage_queries(address(mQ, request))
+        gates = [0.5 * weight for pair in pairs for weight in pair]
+        queries = wgmma.descriptor(self.sQ[token])
+        position = first_tile * TILE + 16 * (warp & 3) + (lane >> 2) + 8 * (lane & 1)
+        tokens = [cutlass.min(t + ((lane >> 1) & 1), self.tokens - 1) for t in range(0, self.tokens, 2)]
+        targets = [address(mOut, row + t, position) for t in tokens]
+        for i in cutlass.range(skip, count, SCORERS if self.take_turns else 1, unroll=1):
+            offset = Int64(i * (TILE * mOut.element_type.width // 8))
+            self.score_tile(gates, queries, step + i, warp, [target + offset for target in targets])
 
 
 def build(heads: int, next_n: int, page_size: int, dtype: str) -> tuple[Any, ...]:

@@ -1,40 +1,49 @@
 """Keeps the list of candidates for a block's share of a row, however long that is.
 
-The list starts as the first scores of the share. When it is full it shrinks to its best k, and from then on only scores
-that beat the weakest of those are appended.
+A share that fits is the list. A longer one is streamed, and only scores above a bound are appended. The bound starts
+as the guessed floor. Whenever the list is full it shrinks to its best k, and the weakest of those raises the bound.
 """
 
 import math
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64
 
 from dsa_plugin.checks import MAX_K
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.sync import WARP
-from dsa_plugin.topk.hopper.layout import CAPACITY, LABELS, PICKS, THREADS, VALUES, WEAKEST
+from dsa_plugin.topk.hopper.layout import CAPACITY, FILLED, LABELS, PICKS, THREADS, VALUES, WARPS, WEAKEST
 from dsa_plugin.topk.hopper.settle import sum_earlier_warps
 
 _VECTORS = 4
 _CHUNK = 4 * _VECTORS * THREADS
-# The last one to three scores of a share are appended unseen.
+# Leaves room for the scores after the last whole vector.
 _ROOM = CAPACITY - 4
 assert MAX_K + _CHUNK <= _ROOM, "a shrunk list must take any chunk"
 _PREFETCH = 1 << 15
 
 
 @cute.jit
-def start_fill(scores: Int64, share: Int32) -> Int32:
-    """Start copying the first scores, and return their number. Any that are left begin on a 16-byte boundary."""
-    thread, skew = sync.thread_index(), (Int32(scores) >> 2) & 3
-    count = ptx.where(share <= CAPACITY, share, CAPACITY - skew)
-    whole = ptx.where(skew == 0, count & -4, 0)
-    for i in cutlass.range(4 * thread, whole, 4 * THREADS, unroll=1):
-        memory.async_copy(VALUES[i], scores + Int64(4 * i), 16)
+def start_fill(scores: Int64, count: Int32) -> None:
+    """The copy engine takes the whole vectors of an aligned share, and single copies take the rest."""
+    thread, whole = sync.thread_index(), ptx.where(Int32(scores) & 15, 0, count & -4)
+    if thread == THREADS - 1:
+        sync.init_mbarrier(FILLED[0], 1)
+        memory.publish_to_async_proxy()
+        sync.expect_bytes(FILLED[0], 4 * whole)
+        sync.await_earlier_kernels()
+        if whole > 0:
+            memory.bulk_copy(VALUES[0], scores, 4 * whole, FILLED[0], memory.EVICT_FIRST)
+    sync.await_earlier_kernels()
     for i in cutlass.range(whole + thread, count, THREADS, unroll=1):
-        memory.async_copy(VALUES[i], scores + Int64(4 * i), 4)
-    return count
+        memory.async_copy_word(VALUES[i], scores + Int64(4 * i))
+
+
+def await_fill() -> None:
+    memory.await_async_copies()
+    sync.sync_block()
+    sync.await_phase(FILLED[0], Int32(0))
 
 
 def pad(count: Int32) -> None:
@@ -44,32 +53,25 @@ def pad(count: Int32) -> None:
 
 
 @cute.jit
-def prefetch_rest(scores: Int64, cursor: Int32, share: Int32) -> None:
-    """Keeps memory busy while the list shrinks."""
-    ahead = cutlass.min(share - cursor, _PREFETCH) & -4
+def start_stream(scores: Int64, share: Int32) -> None:
+    """Keeps memory busy while the row is sampled."""
     if sync.thread_index() == 0:
-        memory.store(WEAKEST[0], 2**31 - 1)
-        if ahead > 0:
-            memory.prefetch_to_l2(scores + Int64(4 * cursor), 4 * ahead)
+        memory.prefetch_to_l2((scores + 15) & -16, 4 * (cutlass.min(share - 4, _PREFETCH) & -4))
 
 
-def position_of(index: Int32, labelled: Boolean) -> Int32:
-    """Of a candidate, within the share."""
-    return ptx.where(labelled, memory.load(Int32, LABELS[index]), index)
-
-
-def shrink(k: Int32, labelled: Boolean) -> Float32:
+def shrink(k: Int32) -> Float32:
     """Keep only the k PICKS, and return the weakest score among them."""
-    places = [cutlass.min(sync.thread_index() + first, k - 1) for first in range(0, MAX_K, THREADS)]
-    indices = [memory.load_u16(PICKS[place]) for place in places]
-    kept = [(memory.load(Float32, VALUES[index]), position_of(index, labelled)) for index in indices]
+    thread, rounds = sync.thread_index(), range(0, MAX_K, THREADS)
+    indices = [memory.load_u16(PICKS[cutlass.min(thread + first, k - 1)]) for first in rounds]
+    kept = [(memory.load(Float32, VALUES[index]), memory.load(Int32, LABELS[index])) for index in indices]
     weakest = sync.warp_reduce("min.s32", ptx.tree(cutlass.min, [ptx.order_key(score) for score, _ in kept]))
-    memory.reduce_shared("min.s32", WEAKEST[0], weakest, sync.lane_index() == 0)
+    memory.store(WEAKEST[thread >> 5], weakest)
     sync.sync_block()
-    for first, place, (score, position) in zip(range(0, MAX_K, THREADS), places, kept, strict=True):
-        memory.store_if(sync.thread_index() + first < k, VALUES[place], score)
-        memory.store_if(sync.thread_index() + first < k, LABELS[place], position)
-    return ptx.from_order_key(memory.load(Int32, WEAKEST[0]))
+    for first, (score, position) in zip(rounds, kept, strict=True):
+        memory.store_if(thread + first < k, VALUES[thread + first], score)
+        memory.store_if(thread + first < k, LABELS[thread + first], position)
+    by_warp = memory.load(Int32, WEAKEST[cutlass.min(sync.lane_index(), WARPS - 1)])
+    return ptx.from_order_key(sync.warp_reduce("min.s32", by_warp))
 
 
 def _positions(cursor: Int32) -> list[Int32]:
@@ -83,14 +85,14 @@ def _load_chunk(scores: Int64, cursor: Int32, end: Int32) -> list[Float32]:
     return [score for vector in vectors for score in memory.load_vector(Float32, vector)]
 
 
-def _passing(chunk: list[Float32], cursor: Int32, end: Int32, weakest: Float32) -> list[Int32]:
+def _passing(chunk: list[Float32], cursor: Int32, end: Int32, bound: Float32) -> list[Int32]:
     """A mask for each vector. An equal score loses to the earlier one; if either is NaN, the selection will tell."""
     passes = "{.reg .pred p; setp.gtu.f32 p, $1, $2; mov.b32 $0, $3; @p or.b32 $0, $0, $4;}"
     masks = []
     for v, position in enumerate(_positions(cursor)):
         mask = Int32(0)
         for i in range(4):
-            mask = ptx.compute(passes, Int32, chunk[4 * v + i], weakest, mask, 1 << i)
+            mask = ptx.compute(passes, Int32, chunk[4 * v + i], bound, mask, 1 << i)
         masks.append(ptx.where(position < end, mask, 0))
     return masks
 
@@ -121,14 +123,27 @@ def _append(chunk: list[Float32], masks: list[Int32], places: list[Int32], count
 
 
 @cute.jit
-def extend(scores: Int64, cursor: Int32, share: Int32, count: Int32, weakest: Float32) -> tuple[Int32, Int32]:
+def _append_loose(scores: Int64, cursor: Int32, end: Int32, count: Int32, bound: Float32) -> tuple[Int32, Int32]:
+    """The few scores outside whole vectors each take a place; one that does not pass takes it as NaN."""
+    thread = sync.thread_index()
+    if cursor + thread < end:
+        score = memory.load(Float32, scores + Int64(4 * (cursor + thread)))
+        memory.store(VALUES[count + thread], ptx.where(score <= bound, Float32(math.nan), score))
+        memory.store(LABELS[count + thread], cursor + thread)
+    return end, count + end - cursor
+
+
+@cute.jit
+def extend(scores: Int64, cursor: Int32, share: Int32, count: Int32, bound: Float32) -> tuple[Int32, Int32]:
     """Append scores until the share ends or a chunk does not fit. Returns the new cursor and count."""
+    if cursor == 0:
+        cursor, count = _append_loose(scores, cursor, (0 - (Int32(scores) >> 2)) & 3, count, bound)
     end, bank = share - ((share - cursor) & 3), Int32(0)
     chunk = _load_chunk(scores, cursor, end)
     going = cursor < end
     while going:
         upcoming = _load_chunk(scores, cursor + _CHUNK, end)
-        masks = _passing(chunk, cursor, end, weakest)
+        masks = _passing(chunk, cursor, end, bound)
         places, total = _places(masks, bank)
         going = count + total <= _ROOM
         if going:
@@ -137,9 +152,5 @@ def extend(scores: Int64, cursor: Int32, share: Int32, count: Int32, weakest: Fl
             going = cursor < end
         chunk, bank = upcoming, bank ^ 1
     if cursor == end:
-        thread = sync.thread_index()
-        if end + thread < share:
-            memory.store(VALUES[count + thread], memory.load(Float32, scores + Int64(4 * (end + thread))))
-            memory.store(LABELS[count + thread], end + thread)
-        cursor, count = share, count + share - end
+        cursor, count = _append_loose(scores, cursor, share, count, bound)
     return cursor, count

@@ -1,5 +1,6 @@
 """Exact top-k with the index transform. A cluster takes a row, and each of its blocks a contiguous share."""
 
+import math
 from typing import Any
 
 import cutlass
@@ -12,28 +13,62 @@ from dsa_plugin.cute.lengths import row_length
 from dsa_plugin.cute.memory import address
 from dsa_plugin.topk.hopper import candidates, layout
 from dsa_plugin.topk.hopper import team as teams
-from dsa_plugin.topk.hopper.layout import LABELS, PICKS, THREADS
-from dsa_plugin.topk.hopper.narrow import clear_histogram, guess_binning, narrow, own_run
+from dsa_plugin.topk.hopper.guess import guess
+from dsa_plugin.topk.hopper.layout import CAPACITY, FLOOR, LABELS, PICKS, THREADS
+from dsa_plugin.topk.hopper.narrow import clear_histogram, narrow, own_run
 from dsa_plugin.topk.hopper.settle import settle
 from dsa_plugin.topk.hopper.team import Team
 
 # One block is done with a row this short before a cluster has exchanged its histograms.
-SOLO_LENGTH = 12 * THREADS
+SOLO_LENGTH = 20 * THREADS
+_SAMPLING_WARP = layout.WARPS - 2
 
 
-def _slot(page: Int32, position: Int32, page_bits: Int32) -> Int32:
+def _transform(position: Int32, table: Int64 | Int32 | None, page_bits: Int32, offset: Int32) -> Int32:
+    """The pick for a position. The table may be in global or in shared memory."""
+    if table is None:
+        return position + offset
+    page = memory.load(Int32, table + 4 * (position >> page_bits))
     return (page << page_bits) + (position & ptx.low_bits(page_bits))
 
 
 @cute.jit
 def _pick_all(length: Int32, k: Int32, table: Int64 | None, page_bits: Int32, offset: Int32, out: Int64) -> None:
+    sync.await_earlier_kernels()
     for position in cutlass.range(sync.thread_index(), k, THREADS, unroll=1):
         pick = Int32(-1)
         if position < length:
-            pick = position + offset
-            if const_expr(table is not None):
-                pick = _slot(memory.load(Int32, table + Int64(4 * (position >> page_bits))), position, page_bits)
+            pick = _transform(position, table, page_bits, offset)
         memory.store(out + Int64(4 * position), pick)
+
+
+@cute.jit
+def _select(team: Team, scores: Int64, share: Int32, streamed: Boolean, k: Int32) -> tuple[Int32, Int32]:
+    """Fill this block's part of PICKS, and return where it starts and ends."""
+    count, floor = ptx.where(streamed, 0, share), Float32(math.nan)
+    candidates.start_fill(scores, count)
+    if streamed:
+        candidates.start_stream(scores, share)
+        sync.sync_block()
+        floor = memory.load(Float32, FLOOR[0])
+    cursor, bound, start, end, going = count, floor, Int32(0), Int32(0), Boolean(True)
+    while going:
+        if cursor < share:
+            cursor, count = candidates.extend(scores, cursor, share, count, bound)
+        going = cursor < share
+        clear_histogram()
+        candidates.pad(count)
+        candidates.await_fill()
+        selectors, run = Team(ptx.where(going, 1, team.size), ptx.where(going, 0, team.member)), own_run(count)
+        verdict, starved = narrow(selectors, run, k, ~going & (floor == floor))
+        if starved:
+            teams.sync_team(team)
+            cursor, count, floor, bound, going = Int32(0), Int32(0), Float32(math.nan), Float32(math.nan), Boolean(True)
+        else:
+            start, end = settle(selectors, run, verdict)
+            if going:
+                count, bound = k, ptx.fmax(floor, candidates.shrink(k))
+    return start, end
 
 
 @cute.jit
@@ -41,44 +76,28 @@ def _pick_best(
     team: Team, row: Int64, length: Int32, k: Int32, table: Int64 | None, page_bits: Int32, offset: Int32, out: Int64
 ) -> None:
     thread = sync.thread_index()
-    share = 4 * ptx.divide(length + 4 * team.size - 1, 4 * team.size)
-    first = team.member * share
-    share, scores = cutlass.min(share, length - first), row + Int64(4 * first)
-    count = candidates.start_fill(scores, share)
-    cursor, labelled, first_page = count, Boolean(False), first >> page_bits
+    # A little over length / size, without the division.
+    even_share = (Int32(Float32(length) * ptx.reciprocal(Float32(team.size))) + 4) & -4
+    first, streamed = team.member * even_share, even_share > CAPACITY
+    share, first_page = cutlass.min(even_share, length - first), first >> page_bits
     if const_expr(table is not None):
-        for page in cutlass.range(first_page + thread, ((first + count - 1) >> page_bits) + 1, THREADS, unroll=1):
-            memory.async_copy(LABELS[page - first_page], table + Int64(4 * page), 4)
-    if thread < sync.WARP:
-        guess_binning(row, length, k)
+        end_page = ptx.where(streamed, 0, ((first + share - 1) >> page_bits) + 1)
+        for page in cutlass.range(first_page + thread, end_page, THREADS, unroll=1):
+            memory.async_copy_word(LABELS[page - first_page], table + Int64(4 * page))
+    if thread >> 5 == _SAMPLING_WARP:
+        guess(row, length, k, streamed)
+    start, end = _select(team, row + Int64(4 * first), share, streamed, k)
 
-    start, end, going = Int32(0), Int32(0), Boolean(True)
-    while going:
-        going = cursor < share
-        clear_histogram()
-        candidates.pad(count)
-        memory.await_async_copies()
-        sync.sync_block()
-        if going:
-            candidates.prefetch_rest(scores, cursor, share)
-        selectors, run = Team(ptx.where(going, 1, team.size), ptx.where(going, 0, team.member)), own_run(count)
-        start, end = settle(selectors, run, narrow(selectors, run, k))
-        if going:
-            cursor, count = candidates.extend(scores, cursor, share, k, candidates.shrink(k, labelled))
-            labelled = Boolean(True)
-
-    for place in cutlass.range(start + thread, end, THREADS, unroll=1):
-        position = first + candidates.position_of(memory.load_u16(PICKS[place]), labelled)
-        pick = position + offset
-        if const_expr(table is not None):
-            page = position >> page_bits
-            if labelled:
-                page = memory.load(Int32, table + Int64(4 * page))
-            else:
-                page = memory.load(Int32, LABELS[page - first_page])
-            pick = _slot(page, position, page_bits)
-        memory.store(out + Int64(4 * place), pick)
-    teams.wait(team)
+    if streamed:
+        for place in cutlass.range(start + thread, end, THREADS, unroll=1):
+            position = first + memory.load(Int32, LABELS[memory.load_u16(PICKS[place])])
+            memory.store(out + Int64(4 * place), _transform(position, table, page_bits, offset))
+    else:
+        pages = LABELS[0 - first_page] if const_expr(table is not None) else None
+        for place in cutlass.range(start + thread, end, THREADS, unroll=1):
+            position = first + memory.load_u16(PICKS[place])
+            memory.store(out + Int64(4 * place), _transform(position, pages, page_bits, offset))
+    teams.await_readers(team)
 
 
 @cute.kernel
@@ -89,13 +108,16 @@ def dsa_topk(
     mTable: cute.Tensor | None,
     mOffsets: cute.Tensor | None,
     mOut: cute.Tensor,
-    next_n: Int32,
     page_bits: Int32,
+    follows_logits: Boolean,
 ) -> None:
-    row, member, k = cute.arch.cluster_idx()[0], cute.arch.block_idx_in_cluster(), mOut.shape[1]
-    request = ptx.divide(row, next_n)
-    sync.await_earlier_kernels()
-    length = row_length(mLengths, request, row - request * next_n, next_n)
+    request, member, k = cute.arch.cluster_idx()[0], cute.arch.block_idx_in_cluster(), mOut.shape[1]
+    token, next_n = cute.arch.block_idx()[1], cute.arch.grid_dim()[1]
+    row = request * next_n + token
+    # Our logits kernel lets this one start only after it has waited itself, and it writes nothing but the scores.
+    if ~follows_logits:
+        sync.await_earlier_kernels()
+    length = row_length(mLengths, request, token, next_n)
     start, offset, table = Int32(0), Int32(0), None
     if const_expr(mStarts is not None):
         start = cutlass.max(memory.load(Int32, address(mStarts, row)), 0)
@@ -125,11 +147,12 @@ def launch(
     next_n: Int32,
     page_bits: Int32,
     cluster: Int32,
+    follows_logits: Boolean,
     use_pdl: Boolean,
     stream: Any,
 ) -> None:
-    dsa_topk(mLogits, mLengths, mStarts, mTable, mOffsets, mOut, next_n, page_bits).launch(
-        grid=(mOut.shape[0] * cluster, 1, 1),
+    dsa_topk(mLogits, mLengths, mStarts, mTable, mOffsets, mOut, page_bits, follows_logits).launch(
+        grid=(mLengths.shape[0] * cluster, next_n, 1),
         block=(THREADS, 1, 1),
         cluster=(cluster, 1, 1),
         smem=layout.shared.size,
@@ -152,5 +175,6 @@ def build(paged: bool, has_starts: bool, has_offsets: bool) -> tuple[Any, ...]:
         Int32(1),
         Int32(6),
         Int32(1),
+        Boolean(True),
         Boolean(True),
     )

@@ -4,8 +4,8 @@ from dsa_plugin.checks import MAX_K
 from dsa_plugin.cute.memory import SharedMemory
 from dsa_plugin.cute.sync import WARP
 
-# Six blocks of this size hold 128k scores, and six is the largest cluster with which 16 rows run in one wave.
-THREADS = 832
+# More warps spend longer on the steps that each of them repeats, and run out of registers.
+THREADS = 640
 WARPS = THREADS // WARP
 # A thread owns a run of adjacent candidates, one bit each in a 32-bit mask. An odd number of 16-byte vectors a run is
 # free of bank conflicts.
@@ -17,7 +17,7 @@ BINS = 1 << BIN_BITS
 FEW = 4 * WARP
 
 shared = SharedMemory()
-# The candidates, in order of position. LABELS are their positions once some have been dropped; until then they are the
+# The candidates, in order of position. In a streamed share LABELS are their positions; otherwise they are the
 # block's part of the page table.
 VALUES = shared.take(CAPACITY)
 LABELS = shared.take(CAPACITY + 4)
@@ -28,6 +28,7 @@ HISTOGRAM = shared.take(BINS)
 COARSE_HISTOGRAM = shared.take(WARP)
 CUTOFF = shared.take(4)
 BINNING = shared.take(2)
+FLOOR = shared.take(1)
 KEY_BOUNDS = shared.take(2)
 WARP_COUNTS = shared.take(2 * WARP)
 BLOCK_COUNTS = shared.take(1)
@@ -35,4 +36,5 @@ TEAM_COUNTS = shared.take(2)
 OWN_UNDECIDED = shared.take(FEW)
 ALL_UNDECIDED = shared.take(FEW)
 LATE_WINNERS = shared.take(FEW // 32)
-WEAKEST = shared.take(1)
+WEAKEST = shared.take(WARPS)
+FILLED = shared.take(1, 8)

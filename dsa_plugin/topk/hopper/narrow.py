@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32
 
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.sync import WARP
@@ -17,7 +17,6 @@ from dsa_plugin.topk.hopper.layout import (
     BIN_BITS,
     BINNING,
     BINS,
-    CAPACITY,
     COARSE_HISTOGRAM,
     CUTOFF,
     FEW,
@@ -28,7 +27,6 @@ from dsa_plugin.topk.hopper.layout import (
 )
 from dsa_plugin.topk.hopper.team import Team
 
-_SAMPLES_PER_LANE = 8
 _SIGN = -(2**31)
 
 
@@ -62,22 +60,6 @@ def _scores(run: Run, vector: Int32) -> list[Float32]:
     return memory.load_vector(Float32, VALUES[run.first + 4 * vector])
 
 
-def guess_binning(row: Int64, length: Int32, k: Int32) -> None:
-    """One warp samples the row for a range that holds the cutoff. A bad guess costs time, never correctness."""
-    lane = sync.lane_index()
-    spots = [((2 * (_SAMPLES_PER_LANE * lane + i) + 1) * length) >> 9 for i in range(_SAMPLES_PER_LANE)]
-    samples = [memory.load(Float32, row + Int64(4 * spot)) for spot in spots]
-    # The best of length / k samples is below the cutoff in a third of the lanes, so the worst lane's all but surely is.
-    low = high = samples[0]
-    for i, sample in enumerate(samples[1:], start=2):
-        high = ptx.fmax(high, sample)
-        low = ptx.where(cutlass.min(length, CAPACITY) >= i * k, high, low)
-    low = ptx.from_order_key(sync.warp_reduce("min.s32", ptx.order_key(low)))
-    high = ptx.from_order_key(sync.warp_reduce("max.s32", ptx.order_key(high)))
-    scale = ptx.fmax(0.75 * ptx.reciprocal(high - low), Float32(1e-37))  # any positive scale keeps the order
-    memory.store_if(lane == 0, BINNING[0], scale, -low * scale)
-
-
 def clear_histogram() -> None:
     thread = sync.thread_index()
     memory.store_if(thread < BINS // 4, HISTOGRAM[4 * thread], 0, 0, 0, 0)
@@ -103,8 +85,8 @@ def _locate(team: Team, need: Int32) -> list[Int32]:
     sync.sync_block()
     if thread < WARP:
         memory.store(COARSE_HISTOGRAM[thread], _coarse_count(thread))
-    teams.arrive(team)
-    teams.wait(team)
+    if team.size > 1:
+        teams.sync_cluster()
     if thread < WARP:
         coarse, rest, _ = _crossing(teams.team_sum(team, COARSE_HISTOGRAM[thread]), need)
         top = BINS - 1 - 32 * coarse
@@ -136,7 +118,7 @@ def _push_below(mask: Int32, scores: list[Float32], binning: list[Float32], bin_
 
 
 @cute.jit
-def _split_by_score(team: Team, run: Run, k: Int32) -> tuple[Int32, Int32, Int32, Int32]:
+def _split_by_score(team: Team, run: Run, k: Int32) -> tuple[Int32, Int32, Int32, Int32, Int32]:
     binning = memory.load_vector(Float32, BINNING[0], 2)
     for vector in cutlass.range(run.vectors, unroll=1):
         _count_scores(_scores(run, vector), binning)
@@ -146,7 +128,7 @@ def _split_by_score(team: Team, run: Run, k: Int32) -> tuple[Int32, Int32, Int32
         scores = _scores(run, run.vectors - 1 - vector)
         below, not_above = _push_below(below, scores, binning, cut), _push_below(not_above, scores, binning, cut + 1)
     real = ptx.low_bits(run.count)
-    return real & ~not_above, real & not_above & ~below, need, size
+    return real & ~not_above, real & not_above & ~below, need, size, cut
 
 
 def _keys(run: Run, vector: Int32, undecided: Int32) -> list[tuple[Int32, Boolean]]:
@@ -171,7 +153,8 @@ def _key_range(team: Team, run: Run, undecided: Int32) -> tuple[Int32, Int32]:
     memory.reduce_shared("max.u32", KEY_BOUNDS[0], sync.warp_reduce("max.u32", ~low ^ _SIGN), lane == 0)
     memory.reduce_shared("max.u32", KEY_BOUNDS[1], sync.warp_reduce("max.u32", high ^ _SIGN), lane == 0)
     teams.sync_team(team)
-    bounds = [sync.warp_reduce("max.u32", bound) ^ _SIGN for bound in teams.read_member(team, lane, KEY_BOUNDS[0], 2)]
+    own_or_others = teams.read_member(team, cutlass.min(lane, team.size - 1), KEY_BOUNDS[0], 2)
+    bounds = [sync.warp_reduce("max.u32", bound) ^ _SIGN for bound in own_or_others]
     return ~bounds[0], bounds[1]
 
 
@@ -203,14 +186,18 @@ def _split_by_key(
 
 
 @cute.jit
-def narrow(team: Team, run: Run, k: Int32) -> Verdict:
-    """The histogram must be clear, and the last vector of candidates padded with NaN."""
-    sure, undecided, need, size = _split_by_score(team, run, k)
-    tied = Boolean(False)
-    while (size > FEW) & ~tied:
+def narrow(team: Team, run: Run, k: Int32, floored: Boolean) -> tuple[Verdict, Boolean]:
+    """The histogram must be clear, and the last vector of candidates padded with NaN.
+
+    Among `floored` candidates only NaN is in bin 0. If the other bins hold fewer than k, the floor was too high: the
+    second result is then true, and the verdict void.
+    """
+    sure, undecided, need, size, cut = _split_by_score(team, run, k)
+    tied, starved = Boolean(False), floored & (cut <= 0)
+    while (size > FEW) & ~tied & ~starved:
         low, high = _key_range(team, run, undecided)
         tied = low == high
         if low != high:
             above, undecided, need, size = _split_by_key(team, run, undecided, need, low, high)
             sure |= above
-    return Verdict(sure, undecided, need, tied)
+    return Verdict(sure, undecided, need, tied), starved

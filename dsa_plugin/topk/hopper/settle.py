@@ -51,10 +51,10 @@ def sum_earlier_warps(count: Int32, bank: Int32 | int = 0) -> tuple[Int32, Int32
 def _gather_member(team: Team, member: Int32, tied: cutlass.Boolean) -> None:
     """One warp appends a member's undecided keys to the team's list, and sums the members' counts."""
     lane = sync.lane_index()
-    (counts,) = teams.read_member(team, lane, BLOCK_COUNTS[0])
+    (counts,) = teams.read_member(team, cutlass.min(lane, team.size - 1), BLOCK_COUNTS[0])
     keys = teams.read_member(team, member, OWN_UNDECIDED[4 * lane], 4)
     before, through, total = (
-        sync.warp_reduce("add.s32", ptx.where(lane < end, counts, 0)) for end in (member, member + 1, WARP)
+        sync.warp_reduce("add.s32", ptx.where(lane < end, counts, 0)) for end in (member, member + 1, team.size)
     )
     for i, key in enumerate(keys):
         place = _undecided(before) + 4 * lane + i
@@ -62,21 +62,17 @@ def _gather_member(team: Team, member: Int32, tied: cutlass.Boolean) -> None:
     memory.store_if((member == team.member) & (lane == 0), TEAM_COUNTS[0], before, total)
 
 
-def _outranking(keys: list[Int32], entry: Int32, entries: Int32) -> Int32:
-    """How many of the list, of which each lane holds four, beat an entry: by key, then by coming first."""
-    key, first = memory.load(Int32, ALL_UNDECIDED[entry]), 4 * sync.lane_index()
-    beats = [(first + i < entries) & ((k > key) | ((k == key) & (first + i < entry))) for i, k in enumerate(keys)]
-    return sync.warp_reduce("add.s32", ptx.tree(lambda a, b: a + b, [Int32(beat) for beat in beats]))
-
-
 @cute.jit
-def _rank(entries: Int32, need: Int32) -> None:
-    """Set a bit for each of the best `need` entries of the team's list. A warp takes one entry at a time."""
+def _rank(keys: Int32, entries: Int32, need: Int32) -> None:
+    """Set a bit for each of the best `need` entries of a list: by key, then by coming first. A warp ranks an entry."""
     lane = sync.lane_index()
-    keys = memory.load_vector(Int32, ALL_UNDECIDED[4 * lane])
     for entry in cutlass.range(sync.thread_index() >> 5, entries, WARPS, unroll=1):
-        wins = _outranking(keys, entry, entries) < need
-        memory.reduce_shared("or.b32", LATE_WINNERS[entry >> 5], 1 << (entry & 31), wins & (lane == 0))
+        key, ahead = memory.load(Int32, keys + 4 * entry), Int32(0)
+        for first in cutlass.range(0, entries, WARP, unroll=1):
+            rival = memory.load(Int32, keys + 4 * (first + lane))
+            beats = ((rival > key) & (first + lane < entries)) | ((rival == key) & (first + lane < entry))
+            ahead += ptx.popcount(sync.ballot(beats))
+        memory.reduce_shared("or.b32", LATE_WINNERS[lane], 1 << (entry & 31), (ahead < need) & (lane == entry >> 5))
     sync.sync_block()
 
 
@@ -90,7 +86,7 @@ def _late_winners(entry: Int32) -> tuple[Int32, Int32]:
 
 @cute.jit
 def settle(team: Team, run: Run, verdict: Verdict) -> list[Int32]:
-    """Fill this block's part of PICKS, and return where it starts and ends. The caller must `teams.wait` to exit."""
+    """Fill this block's part of PICKS, and return where it starts and ends. The caller must `await_readers` to exit."""
     thread = sync.thread_index()
     sure, undecided, need, tied = verdict
     counts = ptx.popcount(sure) + (ptx.popcount(undecided) << _UNDECIDED_SHIFT)
@@ -106,17 +102,19 @@ def settle(team: Team, run: Run, verdict: Verdict) -> list[Int32]:
     memory.store_if(thread == 0, BLOCK_COUNTS[0], total)
     memory.store_if(thread == 0, LATE_WINNERS[0], 0, 0, 0, 0)
     teams.sync_team(team)
-    if thread >> 5 < team.size:
-        _gather_member(team, thread >> 5, tied)
-    sync.sync_block()
-    teams.arrive(team)  # no block may exit while another still reads it
+    keys = OWN_UNDECIDED[0]
+    if team.size > 1:
+        if thread >> 5 < team.size:
+            _gather_member(team, thread >> 5, tied)
+        sync.sync_block()
+        teams.finish_reading()
+        earlier_blocks, total = memory.load_vector(Int32, TEAM_COUNTS[0], 2)
+        before, keys = before + earlier_blocks, ALL_UNDECIDED[0]
 
-    earlier_blocks, all_blocks = memory.load_vector(Int32, TEAM_COUNTS[0], 2)
-    before += earlier_blocks
     late_before = cutlass.min(_undecided(before), need)
     late = ptx.low_bits(need - late_before)
     if ~tied:
-        _rank(_undecided(all_blocks), need)
+        _rank(keys, _undecided(total), need)
         late_before, late = _late_winners(_undecided(before))
     late &= ptx.low_bits(ptx.popcount(undecided))
     while late != 0:
