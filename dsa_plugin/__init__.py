@@ -6,6 +6,7 @@ from dsa_plugin.formats.index_cache import new_index_cache, quantize_index_queri
 from dsa_plugin.formats.kv_cache import new_kv_cache, write_kv
 from dsa_plugin.logits.op import fp8_paged_mqa_logits
 from dsa_plugin.logits.schedule import Schedule, paged_mqa_schedule
+from dsa_plugin.prologue.op import prepare_index, store_fp8_kv
 from dsa_plugin.selection import select_tokens
 from dsa_plugin.topk.op import topk
 
@@ -16,9 +17,11 @@ __all__ = [
     "new_index_cache",
     "new_kv_cache",
     "paged_mqa_schedule",
+    "prepare_index",
     "quantize_index_queries",
     "select_tokens",
     "sparse_mla",
+    "store_fp8_kv",
     "topk",
     "write_index_keys",
     "write_kv",

@@ -1,0 +1,64 @@
+"""The prologue in plain torch."""
+
+import torch
+
+from dsa_plugin.formats.fp8 import E4M3, E4M3_MAX
+from dsa_plugin.formats.index_cache import _MIN_AMAX, INDEX_DIM, write_index_keys
+from dsa_plugin.formats.kv_cache import write_kv
+from dsa_plugin.prologue.interface import INDEX_ROPE_DIM, IndexInputs, PrologueProblem
+
+NAME = "torch"
+
+
+def refusal(problem: PrologueProblem) -> str | None:
+    return None
+
+
+def prepare_index(
+    inputs: IndexInputs,
+    interleaved: bool,
+    q_codes: torch.Tensor,
+    weights: torch.Tensor,
+    kv_cache: torch.Tensor,
+    use_pdl: bool,
+) -> None:
+    angles = inputs.cos_sin[inputs.positions.clamp(0, len(inputs.cos_sin) - 1), None]
+    vectors = _hadamard(_rope(torch.cat([inputs.q, inputs.keys[:, None]], dim=1), angles, interleaved))
+    write_index_keys(kv_cache, _within(inputs.slots, 0, kv_cache.shape[0] * kv_cache.shape[1]), vectors[:, -1])
+
+    q = vectors[:, :-1].float()
+    scale = (q.abs().amax(2).clamp(min=_MIN_AMAX).double() / E4M3_MAX).log2().ceil().exp2().float()
+    q_codes.copy_((q / scale[..., None]).to(E4M3))
+    weights.copy_(inputs.gates * q.shape[1] ** -0.5 * scale * INDEX_DIM**-0.5)
+
+
+def store_fp8_kv(
+    kv_cache: torch.Tensor,
+    slots: torch.Tensor,
+    latent: torch.Tensor,
+    rope: torch.Tensor,
+    reserved_slots: int,
+    use_pdl: bool,
+) -> None:
+    write_kv(kv_cache, _within(slots, reserved_slots, len(kv_cache)), torch.cat([latent, rope], dim=1))
+
+
+def _within(slots: torch.Tensor, first: int, end: int) -> torch.Tensor:
+    return torch.where((slots >= first) & (slots < end), slots, -1)
+
+
+def _rope(vectors: torch.Tensor, angles: torch.Tensor, interleaved: bool) -> torch.Tensor:
+    pair_dim, pairs = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
+    x, y = vectors[..., :INDEX_ROPE_DIM].float().unflatten(-1, pairs).unbind(pair_dim)
+    cos, sin = angles.chunk(2, dim=-1)
+    # The cosine's product is exact in float64, as it is in a fused multiply-add.
+    turned = torch.stack([x * cos.double() - y * sin, y * cos.double() + x * sin], dim=pair_dim)
+    return torch.cat([turned.flatten(-2).float().bfloat16(), vectors[..., INDEX_ROPE_DIM:]], dim=-1)
+
+
+def _hadamard(vectors: torch.Tensor) -> torch.Tensor:
+    values = vectors.float()
+    for stage in range(INDEX_DIM.bit_length() - 1):
+        low, high = values.unflatten(-1, (-1, 2, 1 << stage)).unbind(-2)
+        values = torch.stack([low + high, low - high], dim=-2).flatten(-3)
+    return (values * INDEX_DIM**-0.5).bfloat16()

@@ -1,0 +1,74 @@
+"""Launches the Triton kernels. Triton is imported at the first launch."""
+
+import math
+
+import torch
+
+from dsa_plugin.backends import hopper_refusal
+from dsa_plugin.prologue.interface import IndexInputs, PrologueProblem
+
+NAME = "triton"
+# Fewer heads a warp save 0.3 us on one row, but from 64 rows on the time follows the number of blocks.
+_TILE_HEADS = 4
+
+
+def refusal(problem: PrologueProblem) -> str | None:
+    return hopper_refusal(problem.device)
+
+
+def prepare_index(
+    inputs: IndexInputs,
+    interleaved: bool,
+    q_codes: torch.Tensor,
+    weights: torch.Tensor,
+    kv_cache: torch.Tensor,
+    use_pdl: bool,
+) -> None:
+    from dsa_plugin.prologue.kernels import dsa_prepare_index
+
+    (rows, heads), (pages, page_size) = weights.shape, kv_cache.shape[:2]
+    tile_heads = math.gcd(heads, _TILE_HEADS)
+    with torch.cuda.device_of(kv_cache):
+        dsa_prepare_index[rows, 1 + heads // tile_heads](
+            *inputs,
+            q_codes,
+            weights,
+            kv_cache,
+            len(inputs.cos_sin),
+            pages * page_size,
+            kv_cache.stride(0),
+            inputs.positions.stride(0),
+            inputs.slots.stride(0),
+            heads,
+            tile_heads,
+            page_size,
+            interleaved,
+            use_pdl,
+            num_warps=1,
+            launch_pdl=use_pdl,
+            enable_fp_fusion=False,
+        )
+
+
+def store_fp8_kv(
+    kv_cache: torch.Tensor,
+    slots: torch.Tensor,
+    latent: torch.Tensor,
+    rope: torch.Tensor,
+    reserved_slots: int,
+    use_pdl: bool,
+) -> None:
+    from dsa_plugin.prologue.kernels import dsa_store_fp8_kv
+
+    tensors = kv_cache, slots, latent, rope
+    with torch.cuda.device_of(kv_cache):
+        dsa_store_fp8_kv[(len(slots),)](
+            *tensors,
+            reserved_slots,
+            len(kv_cache),
+            *(tensor.stride(0) for tensor in tensors),
+            use_pdl,
+            num_warps=1,
+            launch_pdl=use_pdl,
+            enable_fp_fusion=False,
+        )
