@@ -1,57 +1,93 @@
-"""`python -m e2e.decode_time`: the GPU time of one decode step in a real server, on stock and on the plugin.
+"""`python -m e2e.decode_time`: the GPU time of a decode step and of one layer in a real server, stock and plugin.
 
 It times the CUDA graphs, not the wall clock: with four layers, the host takes most of a step.
 """
 
-import itertools
 import statistics
 import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from e2e.server import Server, mtp_flags
+from e2e.layer_time import LayerTime, middle_layer_time
+from e2e.server import GpuEvent, Server, mtp_flags
 from e2e.stand_in import STAND_INS, random_prompt
 
 _CONTEXT = 32768
-_BATCHES = (1, 16)
-_MTP_STEPS = (0, 3)
-# Enough tokens that every request is still running during the timed steps, even if all its drafts are accepted.
+# The batch sizes for each model and number of MTP steps. Filling the caches is most of the work.
+_CASES = {("deepseek", 0): (1, 16, 64), ("deepseek", 3): (1, 16), ("glm", 0): (1, 16), ("glm", 3): (1, 16)}
+_SWITCHES = ("--no-dsa-plugin", "--dsa-plugin")
 _TIMED_STEPS = 12
-_NEW_TOKENS = 64
-_FLAGS = f"""--kv-cache-dtype fp8_e4m3 --max-running-requests {max(_BATCHES)} --mem-fraction-static 0.95
-    --max-total-tokens {(max(_BATCHES) + 1) * _CONTEXT} --chunked-prefill-size 4096 --disable-prefill-cuda-graph
-    --cuda-graph-bs-decode {" ".join(map(str, _BATCHES))}""".split()
+_COLUMNS = ("step", *LayerTime._fields)
+# Servers start and stop their profilers side by side, but only one decodes at a time.
+_GPU = threading.Lock()
 
 
-def step_time_us(server: Server, batch: int, steps: int) -> float:
-    """The sum, over the graphs of a step (draft, verify and draft extend with MTP), of each one's median time."""
-    prompts = [random_prompt(_CONTEXT, seed) for seed in range(batch)]
-    server.generate(prompts, [1] * batch)  # Fills the prefix cache, so that the requests start decoding together.
-    replays = server.profile_graphs(lambda: server.generate(prompts, [_NEW_TOKENS] * batch))
-    spans = [max(node.start_us + node.duration_us for node in nodes) - nodes[0].start_us for nodes in replays]
+def server_flags(batches: tuple[int, ...], steps: int) -> list[str]:
+    flags = f"""--kv-cache-dtype fp8_e4m3 --max-running-requests {max(batches)} --mem-fraction-static 0.95
+        --max-total-tokens {(max(batches) + 1) * _CONTEXT} --chunked-prefill-size 4096 --disable-prefill-cuda-graph
+        --cuda-graph-bs-decode {" ".join(map(str, batches))}"""
+    return flags.split() + mtp_flags(steps)
+
+
+def fill_prefix_cache(server: Server, prompts: list[list[int]]) -> None:
+    """So that the requests start decoding together."""
+    server.wait_until_ready()
+    server.generate(prompts, [1] * len(prompts))
+
+
+def profile_steps(server: Server, prompts: list[list[int]], steps: int) -> list[list[list[GpuEvent]]]:
+    """The replays of each graph of a step: decode, or with MTP draft, verify and draft extend."""
+
+    def decode() -> None:
+        with _GPU:
+            # Every request is still running during the timed steps, even if all its drafts are accepted.
+            server.generate(prompts, [(_TIMED_STEPS + 2) * (steps + 1)] * len(prompts))
+
+    replays = server.profile_graphs(decode)
     graphs = 3 if steps else 1
-    return sum(statistics.median(spans[graph::graphs][:_TIMED_STEPS]) for graph in range(graphs))
+    return [replays[graph::graphs][:_TIMED_STEPS] for graph in range(graphs)]
+
+
+def median_times(graphs: list[list[list[GpuEvent]]]) -> list[float]:
+    """`_COLUMNS`, in microseconds. The layer is the target model's."""
+    step = sum(
+        statistics.median(max(node.end_us for node in nodes) - nodes[0].start_us for nodes in replays)
+        for replays in graphs
+    )
+    layers = map(middle_layer_time, graphs[len(graphs) // 2])
+    return [step, *map(statistics.median, zip(*layers, strict=True))]
+
+
+def measure(folder: Path) -> dict[tuple[str, int, str], dict[int, list[float]]]:
+    """For each model, number of MTP steps and switch, the times at each batch size. Logs go to `folder`."""
+    keys = [(*case, switch) for case in _CASES for switch in _SWITCHES]
+    with ThreadPoolExecutor(len(keys)) as pool, ExitStack() as stack:
+        models = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        list(pool.map(lambda name: STAND_INS[name].write(models / name), STAND_INS))
+        servers = []
+        for name, steps, switch in keys:
+            flags = [*server_flags(_CASES[name, steps], steps), switch]
+            servers.append(stack.push(Server(models / name, folder / f"{name}-{steps}{switch}.log", flags)))
+        prompts = [random_prompt(_CONTEXT, seed) for seed in range(max(map(max, _CASES.values())))]
+        list(pool.map(fill_prefix_cache, servers, [prompts[: max(_CASES[key[:2]])] for key in keys]))
+
+        def times(server: Server, key: tuple[str, int, str]) -> dict[int, list[float]]:
+            return {batch: median_times(profile_steps(server, prompts[:batch], key[1])) for batch in _CASES[key[:2]]}
+
+        return dict(zip(keys, pool.map(times, servers, keys), strict=True))
 
 
 def main() -> None:
-    logs = Path(tempfile.mkdtemp(prefix="decode-time-"))  # Kept: a server's errors point to its log.
-    with ExitStack() as stack:
-        models = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        for name, stand_in in STAND_INS.items():
-            stand_in.write(models / name)
-        # They start side by side, and are timed one by one.
-        servers = {}
-        for name, steps, switch in itertools.product(STAND_INS, _MTP_STEPS, ("--no-dsa-plugin", "--dsa-plugin")):
-            server = Server(models / name, logs / f"{name}-{steps}{switch}.log", [*_FLAGS, *mtp_flags(steps), switch])
-            servers[name, steps, switch] = stack.push(server)
-        for server in servers.values():
-            server.wait_until_ready()
-
-        print("model     MTP steps  batch  stock us  plugin us  ratio")
-        for name, steps, batch in itertools.product(STAND_INS, _MTP_STEPS, _BATCHES):
-            stock = step_time_us(servers[name, steps, "--no-dsa-plugin"], batch, steps)
-            plugin = step_time_us(servers[name, steps, "--dsa-plugin"], batch, steps)
-            print(f"{name:9} {steps:9} {batch:6} {stock:9.0f} {plugin:10.0f} {stock / plugin:6.2f}", flush=True)
+    times = measure(Path(tempfile.mkdtemp(prefix="decode-time-")))  # Kept: a server's errors point to its log.
+    print("Microseconds, as stock / plugin")
+    print("model     MTP  batch", *(f"{column:>17}" for column in _COLUMNS))
+    for (name, steps), batches in _CASES.items():
+        for batch in batches:
+            stock, plugin = (times[name, steps, switch][batch] for switch in _SWITCHES)
+            cells = (f"{theirs:.1f} / {ours:.1f}".rjust(17) for theirs, ours in zip(stock, plugin, strict=True))
+            print(f"{name:9} {steps:3} {batch:6}", *cells)
 
 
 if __name__ == "__main__":

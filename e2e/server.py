@@ -29,6 +29,10 @@ class GpuEvent(NamedTuple):
     start_us: float
     duration_us: float
 
+    @property
+    def end_us(self) -> float:
+        return self.start_us + self.duration_us
+
 
 def mtp_flags(steps: int) -> list[str]:
     """The flags for a chain of `steps` draft tokens from the model's MTP layer; none for 0."""
