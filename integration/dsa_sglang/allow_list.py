@@ -30,6 +30,9 @@ _CHECKPOINT_SETTINGS = {
     "learnable_sink": False,
     "kv_sharing_config": None,
 }
+# What the index writer reproduces of stock's separate kernels.
+_INDEXER_SETTINGS = {"rope_head_dim": 64, "apply_hadamard": True, "bf16_head_gate": False, "scale_fmt": "ue8m0"}
+_ROPE_CLASSES = ("RotaryEmbedding", "DeepseekScalingRotaryEmbedding")
 # Server arguments that must be off, in the SGLang versions that have them.
 _UNSERVED_FEATURES = (
     "cuda_graph_persistence",
@@ -54,15 +57,17 @@ def why_not_served(backend: Any, runner: Any) -> str | None:
     return _why_not_this_model(runner) or _why_not_this_server(backend, runner)
 
 
-def why_not_selection(backend: Any) -> str | None:
+def why_not_selection(backend: Any, runner: Any) -> str | None:
     if (logits := get_exec().kernel.dsa_paged_mqa_logits_backend) != "auto":
         return f"the server names the logits kernel {logits}"
     if envs.SGLANG_FP8_PAGED_MQA_LOGITS_TORCH.get():
         return "SGLANG_FP8_PAGED_MQA_LOGITS_TORCH is set"
     if not backend.dsa_topk_backend.is_sgl_kernel():
         return f"the server names the top-k kernel {backend.dsa_topk_backend.value}"
-    if (tokens := backend.req_to_token.shape[1]) > MAX_CONTEXT:
-        return f"the page table spans {tokens} tokens, over {MAX_CONTEXT}: lower --context-length"
+    # SGLang stops a request at the context length. Only draft tokens reach into the page table's slack beyond it.
+    tokens = backend.req_to_token.shape[1] if get_spec().speculative_algorithm else runner.model_config.context_len
+    if tokens > MAX_CONTEXT:
+        return f"a request can reach {tokens} tokens, over {MAX_CONTEXT}: lower --context-length"
     return None
 
 
@@ -73,6 +78,44 @@ def why_not_attention(backend: Any) -> str | None:
     if not backend.dsa_kv_cache_store_fp8 and backend.kv_cache_dtype != torch.bfloat16:
         return f"the KV cache is plain {backend.kv_cache_dtype}"
     return None
+
+
+def why_not_index_writer(runner: Any) -> str | None:
+    for indexer in indexers(runner):
+        if indexer.use_dsa_indexer_fusion:
+            return "already fused"
+        for name, served in _INDEXER_SETTINGS.items():
+            if (value := getattr(indexer, name)) != served:
+                return f"the indexer has {name}={value}"
+        rope = indexer.rotary_emb
+        if type(rope).__name__ not in _ROPE_CLASSES or rope.cos_sin_cache.dtype != torch.float32:
+            return f"the indexer's RoPE is {type(rope).__name__} in {rope.cos_sin_cache.dtype}"
+    return None
+
+
+def why_not_kv_writer(backend: Any) -> str | None:
+    return None if backend.dsa_kv_cache_store_fp8 else "bf16 takes one kernel already"
+
+
+def why_not_overlap(runner: Any) -> str | None:
+    for attention in attention_layers(runner):
+        if type(attention).__name__ not in ("DeepseekV2AttentionMLA", "PluginAttention"):
+            return f"the attention layer is {type(attention).__name__}"
+        if attention.alt_stream is None:
+            return "the model runs on one stream"
+    return None
+
+
+def indexers(runner: Any) -> list[Any]:
+    return _modules_named(runner, "indexer")
+
+
+def attention_layers(runner: Any) -> list[Any]:
+    return _modules_named(runner, "self_attn")
+
+
+def _modules_named(runner: Any, name: str) -> list[Any]:
+    return [module for path, module in runner.model.named_modules() if path.rpartition(".")[2] == name]
 
 
 def _why_not_this_model(runner: Any) -> str | None:
@@ -105,7 +148,6 @@ def _why_not_this_server(backend: Any, runner: Any) -> str | None:
         return f"pages hold {backend.physical_page_size} tokens"
     if type(backend.token_to_kv_pool) is not DSATokenToKVPool:
         return f"the cache pool is {type(backend.token_to_kv_pool).__name__}"
-    indexers = {type(module) for name, module in runner.model.named_modules() if name.endswith(".indexer")}
-    if foreign := indexers - {PluginIndexer}:
+    if foreign := set(map(type, indexers(runner))) - {PluginIndexer}:
         return f"the indexer is {foreign.pop().__name__}"
     return None

@@ -1,6 +1,6 @@
 """SGLang's DSA attention backend, with the plugin's kernels in decode, target verify and both draft phases.
 
-Stock still stores the KV and turns picks into slots. Its FA3 route then passes on Q's two parts and the cache
+Stock still calls the KV writer and turns picks into slots. Its FA3 route then passes on Q's two parts and the cache
 untouched, whatever the cache's format, and needs no FlashMLA metadata. So the plugin's attention sits on that route.
 """
 
@@ -13,7 +13,7 @@ from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
 
 import dsa_plugin
 from dsa_sglang.flags import read_config
-from dsa_sglang.indexer import PluginIndexerMetadata
+from dsa_sglang.indexer import PluginIndexerMetadata, is_decode_phase
 from dsa_sglang.selector import TokenSelector
 from dsa_sglang.startup import decide
 
@@ -82,20 +82,15 @@ class PluginBackend(DeepseekSparseAttnBackend):
             super()._refresh_topk_v2_plan(*args, **kwargs)
 
     def _refresh_schedule(self, mode: Any) -> None:
-        if self._selector and _is_decode_phase(mode):
+        if self._selector and is_decode_phase(mode):
             self._selector.refresh_schedule(self.forward_metadata)
 
     @contextmanager
     def _attention_route(self, mode: Any, rows: int) -> Iterator[None]:
         default_route = self.dsa_decode_impl
-        if self.takeover.attends and _is_decode_phase(mode) and rows not in self.takeover.stock_attention_rows:
+        if self.takeover.attends and is_decode_phase(mode) and rows not in self.takeover.stock_attention_rows:
             self.dsa_decode_impl, self._on_plugin_route = _PLUGIN_ROUTE, True
         try:
             yield
         finally:
             self.dsa_decode_impl, self._on_plugin_route = default_route, False
-
-
-def _is_decode_phase(mode: Any) -> bool:
-    """Whether SGLang runs this forward mode on its decode kernel and the paged indexer."""
-    return bool(mode.is_decode_or_idle() or mode.is_target_verify() or mode.is_draft_extend_v2())

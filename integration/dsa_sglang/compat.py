@@ -23,6 +23,19 @@ _SEAMS = {
     f"{_INDEXER}._get_topk_paged": "self forward_batch layer_id q_fp8 weights metadata",
     f"{_INDEXER}._get_index_k_read_buffer": "pool layer_id",
 }
+_OLD_INDEXER = f"{_INDEXER}.__base__"
+_POOL = "sglang.srt.mem_cache.memory_pool.DSATokenToKVPool"
+_MLA = "sglang.srt.models.deepseek_common.attention_forward_methods.forward_mla.DeepseekMLAForwardMixin"
+# A change in these costs only the prologue: the two writers and the overlapped projections.
+_PROLOGUE_SEAMS = {
+    f"{_OLD_INDEXER}._aiter_fused_fp8_active": "self forward_batch",
+    f"{_OLD_INDEXER}._aiter_fused_fp8_prepare_and_store": "self x q_lora positions forward_batch layer_id num_tokens",
+    f"{_OLD_INDEXER}._project_head_gates": "self x",
+    f"{_POOL}._write_mla_kv_buffer": "self dst_buffer loc cache_k_nope cache_k_rope",
+    f"{_MLA}._absorb_q": "self q latent_cache k_nope forward_batch w_kc save_kv_early",
+    f"{_MLA}._split_q_nope_pe": "self q latent_cache",
+    f"{_MLA}.prepare_mla_qkv": "self positions q q_pe k k_pe forward_batch",
+}
 
 
 def unsupported_version() -> str | None:
@@ -31,6 +44,14 @@ def unsupported_version() -> str | None:
     if re.match(r"(1\.0\.\d+|0\.5\.23)(?!\d)", __version__):
         return None
     return f"SGLang {__version__} is not supported (1.0.x and 0.5.23 are)"
+
+
+def why_no_prologue() -> str | None:
+    from sglang.version import __version__
+
+    if not __version__.startswith("1.0."):
+        return f"not compared with SGLang {__version__} on a GPU"
+    return _changed(_PROLOGUE_SEAMS)
 
 
 def replace_stock_classes() -> str | None:
@@ -42,8 +63,8 @@ def replace_stock_classes() -> str | None:
         return None
     if owners != {"sglang"}:
         return "another plugin replaces SGLang's DSA classes"
-    if changed := [name.rpartition(".")[2] for name, parameters in _SEAMS.items() if not _takes(name, parameters)]:
-        return f"this SGLang has changed {', '.join(changed)}"
+    if reason := _changed(_SEAMS):
+        return reason
     for stock, ours in _REPLACEMENTS.items():
         HookRegistry.register(stock, pkgutil.resolve_name(ours), HookType.REPLACE)
     HookRegistry.apply_hooks()
@@ -53,10 +74,15 @@ def replace_stock_classes() -> str | None:
     return None
 
 
+def _changed(seams: dict[str, str]) -> str | None:
+    changed = [name.rpartition(".")[2] for name, parameters in seams.items() if not _takes(name, parameters)]
+    return f"this SGLang has changed {', '.join(changed)}" if changed else None
+
+
 def _takes(method: str, parameters: str) -> bool:
     try:
         actual = list(inspect.signature(pkgutil.resolve_name(method)).parameters)
-    except AttributeError:
+    except (AttributeError, ImportError):
         return False
     expected = parameters.split()
     if expected[-1] == "...":

@@ -1,14 +1,33 @@
-"""SGLang's indexer, with the paged logits and top-k handed to the backend's selector."""
+"""SGLang's indexer, with one kernel after its projections, and the logits and top-k handed to a selector."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
+from sglang.srt.layers import deep_gemm_wrapper
+from sglang.srt.layers.attention.dsa.dsa_indexer import DUAL_STREAM_TOKEN_THRESHOLD, Indexer
 from sglang.srt.layers.attention.dsa.dsa_indexer_metadata import DSAIndexerMetadata
 from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
+from sglang.srt.model_executor.runner import get_is_capture_mode
 
+from dsa_plugin.formats.index_cache import TOKEN_BYTES
 from dsa_sglang.selector import TokenSelector
+
+
+def is_decode_phase(mode: Any) -> bool:
+    """Whether SGLang runs this forward mode on its decode kernel and the paged indexer."""
+    return bool(mode.is_decode_or_idle() or mode.is_target_verify() or mode.is_draft_extend_v2())
+
+
+@functools.cache
+def side_streams() -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+    """The indexers' own. Work on them starts by waiting for the main stream, so their memory is safe to read there.
+
+    The model's second stream goes on to MLA's projections without such a wait, and could reuse it too early.
+    """
+    return torch.cuda.Stream(), torch.cuda.Stream()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +36,55 @@ class PluginIndexerMetadata(DSAIndexerMetadata):
 
 
 class PluginIndexer(Indexer):
+    # `dsa_plugin.prepare_index` with its options, once start-up has chosen it.
+    prepare_index: Callable[..., tuple[torch.Tensor, torch.Tensor]] | None = None
+
+    # SGLang made these two for AMD's fused writer. They replace all that lies between the input and the logits.
+    def _aiter_fused_fp8_active(self, forward_batch: Any) -> Any:
+        if self.prepare_index is None:
+            return super()._aiter_fused_fp8_active(forward_batch)
+        return is_decode_phase(forward_batch.forward_mode)
+
+    def _aiter_fused_fp8_prepare_and_store(
+        self, x: Any, q_lora: torch.Tensor, positions: torch.Tensor, forward_batch: Any, layer_id: int, **options: Any
+    ) -> Any:
+        if self.prepare_index is None:
+            return super()._aiter_fused_fp8_prepare_and_store(x, q_lora, positions, forward_batch, layer_id, **options)
+        pool = get_token_to_kv_pool()
+        q_codes, weights = self.prepare_index(
+            *self._project(x, q_lora),
+            positions.long(),
+            self.rotary_emb.cos_sin_cache,
+            pool.get_index_k_with_scale_buffer(layer_id=layer_id).view(-1, pool.index_page_size, 1, TOKEN_BYTES),
+            forward_batch.out_cache_loc.long(),
+        )
+        return q_codes, weights.unsqueeze(-1)
+
+    def _project(self, x: torch.Tensor, q_lora: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Queries, normalized keys and head gates. In a graph they run side by side."""
+        if self.alt_stream is None or not get_is_capture_mode() or len(x) > DUAL_STREAM_TOKEN_THRESHOLD:
+            return self._queries(q_lora), self._keys(x), self._project_head_gates(x)
+        main_stream, (key_stream, gate_stream) = torch.cuda.current_stream(), side_streams()
+        key_stream.wait_stream(main_stream)
+        gate_stream.wait_stream(main_stream)
+        # DeepGEMM's persistent blocks would otherwise hold every SM.
+        with deep_gemm_wrapper.configure_deep_gemm_num_sms(self.half_device_sm_count):
+            q = self._queries(q_lora)
+        with torch.cuda.stream(key_stream):
+            keys = self._keys(x)
+        with torch.cuda.stream(gate_stream):
+            gates = self._project_head_gates(x)
+        main_stream.wait_stream(gate_stream)
+        main_stream.wait_stream(key_stream)
+        return q, keys, gates
+
+    def _queries(self, q_lora: torch.Tensor) -> Any:
+        return self.wq_b(q_lora)[0].view(-1, self.n_heads, self.head_dim)
+
+    def _keys(self, x: torch.Tensor) -> Any:
+        # The norm stays stock's: FlashInfer has two kernels for it, and picks one by what is installed.
+        return self.k_norm(self.wk(x)[0])
+
     def _get_topk_paged(
         self, forward_batch: Any, layer_id: int, q_fp8: torch.Tensor, weights: torch.Tensor, metadata: Any
     ) -> Any:

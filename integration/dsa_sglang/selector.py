@@ -6,6 +6,7 @@ import torch
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
 
 import dsa_plugin
+from dsa_plugin.checks import MAX_CONTEXT
 from dsa_plugin.plan import Plan
 
 
@@ -45,7 +46,7 @@ class TokenSelector:
     ) -> torch.Tensor:
         """`[len(q), k]` picks, meaning what stock's would. Rows past the real ones are padding and pick nothing."""
         layout = self._layout(metadata.attn_metadata)
-        rows = layout.rows
+        rows, page_size = layout.rows, metadata.attn_metadata.page_size
         picks = torch.empty((len(q), k), dtype=torch.int32, device=q.device)
         if rows < len(q):
             picks[rows:] = -1
@@ -53,10 +54,11 @@ class TokenSelector:
         ragged = metadata.topk_transform_method == TopkTransformMethod.RAGGED
         dsa_plugin.select_tokens(
             q[:rows].unflatten(0, layout),
-            key_pages.view(len(key_pages), metadata.attn_metadata.page_size, 1, -1),
+            key_pages.view(len(key_pages), page_size, 1, -1),
             weights[:rows].squeeze(-1),
             _row_lengths(metadata.attn_metadata, layout),
-            metadata.get_page_table_64()[: rows : layout.next_n],
+            # The allow-list has made sure that no request reaches the columns cut off here.
+            metadata.get_page_table_64()[: rows : layout.next_n, : MAX_CONTEXT // page_size],
             k,
             schedule=self._schedules[layout],
             returns="slots" if fused and not ragged else "positions",

@@ -8,8 +8,10 @@ from sglang.srt.runtime_context import get_parallel
 
 from dsa_plugin.config import DSAConfig
 from dsa_plugin.plan import ModelShape, Plan, make_plan, stock_attention_is_faster
-from dsa_sglang import allow_list
+from dsa_sglang import allow_list, prologue
 from dsa_sglang.takeover import Stock, Takeover
+
+_WITH_ITS_STAGE = Stock("so is the stage that it feeds")
 
 
 def decide(config: DSAConfig, backend: Any, runner: Any, unserved: str | None) -> tuple[Takeover, Plan | None]:
@@ -26,6 +28,7 @@ def decide(config: DSAConfig, backend: Any, runner: Any, unserved: str | None) -
     if plan is None or not (takeover.selects or takeover.attends):
         return takeover, None
     plan.load_kernels()
+    prologue.install(takeover, runner, plan.use_pdl)
     return takeover, plan
 
 
@@ -50,11 +53,15 @@ def _choose_kernels(config: DSAConfig, backend: Any, runner: Any) -> tuple[Takeo
         unasked = any(getattr(plan, name) == "torch" != getattr(config, name) for name in fields)
         return "the plugin has no kernel for this shape" if unasked and device.type == "cuda" else None
 
-    takeover = Takeover(plan.logits_backend, plan.topk_backend, plan.attention_backend)
-    if reason := allow_list.why_not_selection(backend) or why_no_kernel("logits_backend", "topk_backend"):
-        takeover = dataclasses.replace(takeover, logits=Stock(reason), topk=Stock(reason))
+    takeover = Takeover(
+        plan.logits_backend, plan.topk_backend, plan.attention_backend, *prologue.choose(config, backend, runner)
+    )
+    if reason := allow_list.why_not_selection(backend, runner) or why_no_kernel("logits_backend", "topk_backend"):
+        takeover = dataclasses.replace(takeover, logits=Stock(reason), topk=Stock(reason), index_writer=_WITH_ITS_STAGE)
     if reason := allow_list.why_not_attention(backend) or why_no_kernel("attention_backend"):
-        takeover = dataclasses.replace(takeover, attention=Stock(reason))
+        takeover = dataclasses.replace(
+            takeover, attention=Stock(reason), kv_writer=_WITH_ITS_STAGE, projections=_WITH_ITS_STAGE
+        )
     elif config.attention_backend == "auto":
         row_counts = range(1, backend.req_to_token.shape[0] * draft_tokens + 1)
         stock_rows = frozenset(rows for rows in row_counts if stock_attention_is_faster(shape, rows))

@@ -30,12 +30,17 @@ class Takeover:
     logits: str | Stock
     topk: str | Stock
     attention: str | Stock
+    index_writer: str | Stock
+    kv_writer: str | Stock
+    # MLA's query projections, RoPE and KV write.
+    projections: str | Stock
     # Row counts at which stock's attention kernel is the faster one.
     stock_attention_rows: frozenset[int] = frozenset()
 
     @classmethod
     def nothing(cls, reason: str) -> Self:
-        return cls(Stock(reason), Stock(reason), Stock(reason))
+        stock = Stock(reason)
+        return cls(stock, stock, stock, stock, stock, stock)
 
     @property
     def selects(self) -> bool:
@@ -64,6 +69,7 @@ class Takeover:
             attention += f" (stock at {len(rows)} row counts from {min(rows)} to {max(rows)}, where it is faster)"
         return (
             f"decode, verify and draft: logits={self.logits}, top-k={self.topk}, attention={attention}; "
+            f"index writer={self.index_writer}, KV writer={self.kv_writer}, projections={self.projections}; "
             f"prefill: {Stock('the plugin has no prefill kernels')}"
         )
 

@@ -1,4 +1,4 @@
-"""A second SGLang plugin, which only the server tests install. It records the draft model and can spoil the picks."""
+"""A second SGLang plugin, which only the server tests install. It records drafts and caches, and can spoil picks."""
 
 import functools
 import os
@@ -10,15 +10,16 @@ import dsa_plugin
 CONTEXT = 8192
 DRAFT_PHASES = ("draft decode", "draft extend")
 _PAGE = 64
+COMPARED_TOKENS = 2 * _PAGE
 _RECORDED_VALUES = 128
 
 
 def register():
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    if os.environ.get("PROBE_DRAFT_FILE"):
+    HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.flush_cache", _save, HookType.BEFORE)
+    if os.environ.get("PROBE_DRAFTS"):
         HookRegistry.register("sglang.srt.models.deepseek_nextn.DeepseekModelNextN.forward", _record, HookType.AFTER)
-        HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.flush_cache", _save, HookType.BEFORE)
     if os.environ.get("PROBE_WRONG_PICKS"):
         dsa_plugin.select_tokens = functools.partial(_select_lowest_scores, dsa_plugin.select_tokens)
 
@@ -40,6 +41,11 @@ def _record(hidden, _model, _input_ids, positions, forward_batch):
         _draft_outputs()[int(mode.is_draft_extend_v2()), positions * real] = hidden[:, -_RECORDED_VALUES:]
 
 
-def _save(*_args, **_kwargs):
+def _save(scheduler, *_args, **_kwargs):
+    """The caches are the first layer's, in the slots that the first request after a flush is given."""
     torch.cuda.synchronize()
-    torch.save(_draft_outputs().float().cpu(), os.environ["PROBE_DRAFT_FILE"])
+    pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
+    index = pool.get_index_k_with_scale_buffer(layer_id=0)[1:][: COMPARED_TOKENS // _PAGE]
+    kv = pool.get_key_buffer(0)[_PAGE:][:COMPARED_TOKENS]
+    caches = [cache.view(torch.uint8).cpu() for cache in (index, kv)]
+    torch.save({"drafts": _draft_outputs().float().cpu(), "caches": caches}, os.environ["PROBE_FILE"])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from server_probe import CONTEXT
+from server_probe import COMPARED_TOKENS, CONTEXT
 
 from e2e.server import Server, mtp_flags
 from e2e.stand_in import VOCABULARY, random_prompt
@@ -35,9 +35,11 @@ class Run:
     steps: int = 0
     graphs: bool = True
     kv: str = "fp8_e4m3"
+    stock_fusion: bool = True
 
     def __str__(self):
-        return f"{self.model}-{self.kernels}-{self.kv}-mtp{self.steps}-{'graphs' if self.graphs else 'eager'}"
+        mode = ("graphs" if self.graphs else "eager") + ("" if self.stock_fusion else "-unfused")
+        return f"{self.model}-{self.kernels}-{self.kv}-mtp{self.steps}-{mode}"
 
     @property
     def baseline(self):
@@ -50,7 +52,8 @@ class Run:
         if not self.graphs:
             flags += ["--disable-decode-cuda-graph"]
         # Prefill graphs are slow to capture, so only the plainest servers have them.
-        flags += ["--cuda-graph-bs-prefill 2048" if self.graphs and not self.steps else "--disable-prefill-cuda-graph"]
+        plain = self.graphs and self.stock_fusion and not self.steps
+        flags += ["--cuda-graph-bs-prefill 2048" if plain else "--disable-prefill-cuda-graph"]
         return " ".join(flags).split()
 
 
@@ -61,7 +64,8 @@ class Outcome:
     tokens: list[list[int]]
     logprobs: list[torch.Tensor]  # For each request, `[new tokens, probed tokens]`.
     accepted_drafts: list[list[int] | None]  # For each request, how many rounds accepted 0, 1, ... drafts.
-    draft_outputs: torch.Tensor | None
+    draft_outputs: torch.Tensor
+    first_layer_caches: list[torch.Tensor]
     graph_kernels: list[list[str]]
 
 
@@ -74,19 +78,21 @@ def install_probe(folder):
 
 def serve(run, folder):
     """`folder` holds the models and the probe's entry point, and receives the server's log."""
-    draft_file = folder / f"{run}.drafts.pt"
+    probe_file = folder / f"{run}.probe.pt"
     variables = {
         "PYTHONPATH": os.pathsep.join([str(folder), str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]),
         "OMP_NUM_THREADS": "1",
-        "PROBE_DRAFT_FILE": str(draft_file) if run.steps else "",
+        "SGLANG_DISABLE_DSA_INDEXER_FUSION": "0" if run.stock_fusion else "1",
+        "PROBE_FILE": str(probe_file),
+        "PROBE_DRAFTS": "1" if run.steps else "",
         "PROBE_WRONG_PICKS": "1" if run.kernels == "wrong_picks" else "",
     }
     with Server(folder / run.model, folder / f"{run}.log", run.flags, variables) as server:
         server.wait_until_ready()
         replies = server.generate(PROMPTS, NEW_TOKENS, return_logprob=True, token_ids_logprob=PROBED_TOKENS)
         details = [reply["meta_info"] for reply in replies]
-        if run.steps:
-            server.post("/flush_cache?timeout=30")
+        draft_outputs = _flush(server, probe_file)["drafts"]
+        caches = first_layer_caches(server, probe_file) if run.graphs else []
         replays = []
         if run.graphs and run.kernels not in ("reference", "wrong_picks"):
             replays = server.profile_graphs(lambda: server.generate(PROMPTS[2:3], [12]))
@@ -99,9 +105,21 @@ def serve(run, folder):
                 for detail in details
             ],
             accepted_drafts=[detail.get("spec_correct_drafts_histogram") for detail in details],
-            draft_outputs=torch.load(draft_file) if run.steps else None,
+            draft_outputs=draft_outputs,
+            first_layer_caches=caches,
             graph_kernels=[[event.name for event in replay] for replay in replays],
         )
+
+
+def first_layer_caches(server, probe_file):
+    """Call after a flush. One request runs alone, so that every server's GEMMs have the same shapes and roundings."""
+    server.generate([PROMPTS[0][: COMPARED_TOKENS - 32]], [40])
+    return _flush(server, probe_file)["caches"]
+
+
+def _flush(server, probe_file):
+    server.post("/flush_cache?timeout=30")
+    return torch.load(probe_file)
 
 
 def _listening_addresses(pid):

@@ -31,10 +31,12 @@ PLUGIN_RUNS = [
     Run("deepseek", "plugin", steps=3, kv="bfloat16"),
     Run("glm", "cute_logits"),
     Run("glm", "plugin", graphs=False),
+    Run("glm", "plugin", stock_fusion=False),
     Run("glm", "plugin", steps=3),
     Run("glm", "plugin", steps=3, graphs=False),
     Run("glm", "plugin", steps=5, kv="bfloat16"),
 ]
+GRAPH_RUNS = [run for run in PLUGIN_RUNS if run.graphs]
 MTP_RUNS = [run for run in PLUGIN_RUNS if run.steps]
 WRONG_RUNS = [Run("deepseek", "wrong_picks", steps=5), Run("glm", "wrong_picks", steps=3)]
 STOCK_MTP_RUNS = [run.baseline for run in WRONG_RUNS]
@@ -45,6 +47,8 @@ STOCK_KERNELS = {
     "top-k": r"\btopk_\w*(cluster|main)_kernel",
     "attention": r"flash_fwd",
 }
+OUR_WRITERS = {"index": "dsa_prepare_index", "KV": "dsa_store_fp8_kv"}
+STOCK_WRITERS = {"index": "fast_hadamard|fused_store_indexer|_act_quant", "KV": "_quantize_k_cache"}
 
 
 def each(runs):
@@ -61,7 +65,7 @@ def outcome_of(request, tmp_path_factory):
     runs |= dict.fromkeys(replace(run, steps=0) for run in selected if run.kernels == "stock")
     for model in {run.model for run in runs}:
         STAND_INS[model].write(folder / model)
-    with ThreadPoolExecutor(os.cpu_count() * 5 // 4) as pool:
+    with ThreadPoolExecutor(os.cpu_count() * 3 // 2) as pool:
         futures = {run: pool.submit(serve, run, folder) for run in runs}
     return lambda run: futures[run].result()
 
@@ -108,6 +112,11 @@ def expected_rounds(prompt, new_tokens, steps):
         generated += accepted + 1
 
 
+def our_writers(run):
+    wanted = {"index": run.model == "deepseek" or not run.stock_fusion, "KV": run.kv == "fp8_e4m3"}
+    return {writer for writer, ours in wanted.items() if ours}
+
+
 def graph_phase(kernels):
     """Each run of the MTP layer starts with one `eh_norm` kernel."""
     return {0: "target", 1: "draft extend"}.get(sum("eh_norm" in name for name in kernels), "draft decode")
@@ -121,7 +130,9 @@ def stages_in(kernels, patterns):
 def test_start_up_line(outcome_of, run):
     logits = "deep_gemm" if run.kernels == "deep_gemm" else "cute_dsl"
     (line,) = re.findall(r"dsa-plugin: .*", outcome_of(run).log)
-    assert f"logits={logits}, top-k=cute_dsl, attention=cute_dsl; prefill: stock" in line
+    assert f"logits={logits}, top-k=cute_dsl, attention=cute_dsl;" in line
+    assert set(re.findall(r"(\w+) writer=triton", line)) == our_writers(run)
+    assert "projections=overlapped; prefill: stock" in line
     assert ("dsa-plugin: " in outcome_of(run.baseline).log) == (run.baseline.kernels == "reference")
 
 
@@ -130,6 +141,16 @@ def test_logprobs_agree(outcome_of, run):
     expected = [expected_tokens(*request) for request in zip(PROMPTS, NEW_TOKENS, strict=True)]
     assert outcome_of(run).tokens == outcome_of(run.baseline).tokens == expected
     assert (logprob_differences(outcome_of, run) < LOGPROB_TOLERANCE).all()
+
+
+@each(GRAPH_RUNS)
+def test_the_first_layers_caches_hold_stocks_bytes(outcome_of, run):
+    """Later layers' inputs depend on attention's roundings."""
+    index, kv = outcome_of(run).first_layer_caches
+    stock_index, stock_kv = outcome_of(run.baseline).first_layer_caches
+    assert stock_kv.any(2).all()
+    assert torch.equal(index, stock_index)
+    assert torch.equal(kv, stock_kv)
 
 
 @each(STOCK_MTP_RUNS)
@@ -168,7 +189,7 @@ def test_acceptance_lengths_are_mixed_and_cross_pages(outcome_of, run):
     assert any(accepted < distance <= run.steps for distance, accepted in to_next_page)
 
 
-@each([run for run in PLUGIN_RUNS if run.graphs])
+@each(GRAPH_RUNS)
 def test_the_graphs_hold_our_kernels(outcome_of, run):
     # The prompt's prefill graph, if there is one, has no attention in it.
     replays = [kernels for kernels in outcome_of(run).graph_kernels if stages_in(kernels, OUR_KERNELS)]
@@ -177,6 +198,8 @@ def test_the_graphs_hold_our_kernels(outcome_of, run):
     for kernels in replays:
         reuses_picks = run.model == "glm" and graph_phase(kernels) == "draft decode"
         assert stages_in(kernels, OUR_KERNELS) == ({"attention"} if reuses_picks else set(OUR_KERNELS) - from_stock)
+        assert stages_in(kernels, OUR_WRITERS) == our_writers(run) - ({"index"} if reuses_picks else set())
+        assert not stages_in(kernels, STOCK_WRITERS)
     for kernels in outcome_of(run).graph_kernels:
         assert stages_in(kernels, STOCK_KERNELS) <= from_stock
     if run.baseline.kernels == "stock":

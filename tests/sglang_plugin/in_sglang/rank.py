@@ -1,7 +1,6 @@
 """One scheduler rank on the CPU: SGLang's real arguments, pools, backends and indexer, without the model's weights."""
 
 import pkgutil
-import types
 from unittest import mock
 
 import torch
@@ -9,6 +8,7 @@ from sglang.srt import runtime_context, server_args
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+from sglang.srt.layers.rotary_embedding import RotaryEmbedding
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, ReqToTokenPool
 from sglang.srt.speculative.draft_utils import DraftBackendFactory
 
@@ -88,8 +88,11 @@ class Rank:
 
     def _new_indexer(self):
         module = pkgutil.resolve_name("sglang.srt.layers.attention.dsa.dsa_indexer")
-        # SGLang's RoPE needs a GPU, and the paged top-k comes after it.
-        with mock.patch.object(module, "get_rope_wrapper", return_value=types.SimpleNamespace()):
+        # SGLang's factory for these needs a GPU.
+        neox = not getattr(self.model_config.hf_config, "indexer_rope_interleave", False)
+        with mock.patch("sglang.srt.layers.rotary_embedding.base._is_cpu", True):
+            rope = RotaryEmbedding(64, 64, CONTEXT, 10000, neox, torch.float32)
+        with mock.patch.object(module, "get_rope_wrapper", return_value=rope):
             return module.Indexer(
                 hidden_size=16,
                 index_n_heads=self.model_config.hf_config.index_n_heads,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import pkgutil
+import re
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,12 +14,12 @@ from sglang.srt.runtime_context import get_context, get_parallel
 from traffic import Traffic
 
 from dsa_plugin import plan
-from dsa_sglang.takeover import Takeover
+from dsa_sglang.takeover import Stock, Takeover
 from e2e.stand_in import DEEPSEEK_V32, GLM_5
 
-ON_PLUGIN = (
+ON_PLUGIN = re.compile(
     "dsa-plugin: decode, verify and draft: logits=torch, top-k=torch, attention=torch; "
-    "prefill: stock (the plugin has no prefill kernels)"
+    r"index writer=.+, KV writer=.+, projections=.+; prefill: stock \(the plugin has no prefill kernels\)"
 )
 ASK_FOR_LOGITS = "--dsa-plugin-logits-backend torch"
 ASK_FOR_ATTENTION = "--dsa-plugin-attention-backend torch"
@@ -63,7 +64,8 @@ def test_target_and_draft_are_taken_over_with_one_line(start, start_up_lines, mo
 
     assert [type(backend).__name__ for backend in backends] == ["PluginBackend"] * 4
     assert type(rank.indexer).__name__ == "PluginIndexer"
-    assert start_up_lines() == [ON_PLUGIN]
+    (line,) = start_up_lines()
+    assert ON_PLUGIN.fullmatch(line)
     heads = model.config["index_n_heads"], model.config["num_attention_heads"]
     shape = plan.ModelShape(*heads, top_k=128, kv_format="fp8" if kv else "bf16", next_ns=(1, 4))
     assert [call.args[0].shape for call in load_kernels.call_args_list] == [shape] * 4
@@ -82,7 +84,8 @@ def test_target_and_draft_are_taken_over_with_one_line(start, start_up_lines, mo
 def test_features_that_keep_the_plugin(start, start_up_lines, flags):
     with get_parallel().override(attn_tp_group=SimpleNamespace(all_gather_object=lambda ours: [ours] * 8)):
         start(flags).target_backend()
-    assert start_up_lines() == [ON_PLUGIN]
+    (line,) = start_up_lines()
+    assert ON_PLUGIN.fullmatch(line)
 
 
 @pytest.mark.parametrize(
@@ -189,9 +192,14 @@ def test_a_shape_that_the_library_refuses(start, assert_all_stock):
 
 
 def test_ranks_that_disagree(start, assert_all_stock):
+    stock = Stock("a reason")
+    ours = Takeover("torch", "torch", "torch", stock, stock, stock)
     rank = start("--tp-size 2")
-    ours, theirs = Takeover("torch", "torch", "torch"), Takeover.nothing("the GPU is not a Hopper")
-    with get_parallel().override(attn_tp_group=SimpleNamespace(all_gather_object=lambda own: [own, theirs])):
+    theirs = Takeover.nothing("the GPU is not a Hopper")
+    with (
+        mock.patch("dsa_sglang.prologue.choose", return_value=(stock, stock, stock)),
+        get_parallel().override(attn_tp_group=SimpleNamespace(all_gather_object=lambda own: [own, theirs])),
+    ):
         assert_all_stock(rank, f"attention-TP ranks disagree: [{ours}] and [{theirs}]")
 
 
@@ -228,11 +236,20 @@ def test_plain_fp8_cache(start, start_up_lines):
     assert "attention=stock (the KV cache is plain torch.float8_e4m3fn);" in start_up_lines()[0]
 
 
-def test_context_beyond_the_kernels_limit(start, start_up_lines):
-    rank = start()
-    rank.req_to_token_pool.req_to_token = torch.empty(2, 1 << 21, dtype=torch.int32)
+@pytest.mark.parametrize(
+    ("context", "flags", "logits"),
+    [
+        (1 << 20, "", "torch"),
+        (1 + (1 << 20), "", "stock (a request can reach 1048577 tokens, over 1048576: lower --context-length)"),
+        (1 << 20, mtp(3), "stock (a request can reach 1048640 tokens, over 1048576: lower --context-length)"),
+    ],
+)
+def test_context_at_the_kernels_limit(start, start_up_lines, context, flags, logits):
+    rank = start(flags)
+    rank.model_config.context_len = context
+    rank.req_to_token_pool.req_to_token = torch.empty(2, context + 64, dtype=torch.int32)
     rank.target_backend()
-    assert "logits=stock (the page table spans 2097152 tokens, over " in start_up_lines()[0]
+    assert f"logits={logits}," in start_up_lines()[0]
 
 
 def test_auto_never_serves_a_gpu_on_the_reference(start, start_up_lines):

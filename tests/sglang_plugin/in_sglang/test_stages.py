@@ -91,6 +91,18 @@ def test_graph_replay_with_new_lengths_and_padded_requests(start, calls, mode, n
         assert calls.paged_mqa_schedule.call_args.args[0].data_ptr() == recorded.args[3].data_ptr()
 
 
+def test_the_page_tables_slack_may_pass_the_kernels_limit(start, monkeypatch):
+    for module in ("dsa_sglang.allow_list", "dsa_sglang.selector", "dsa_plugin.selection"):
+        monkeypatch.setattr(f"{module}.MAX_CONTEXT", 384)
+    rank = start(f"{FP8} --context-length 384")
+    backend, step = rank.target_backend(), Traffic(rank).step(DECODE, LENGTHS | {0: 384})
+    backend.init_cuda_graph_state(4, 4)
+    capture(backend, step.batch)
+    replay(backend, step.batch)
+    assert backend.forward_metadata.real_page_table.shape[1] > 384 // 64
+    step.check(backend)
+
+
 @pytest.mark.parametrize("steps", [3, 5])
 def test_every_draft_step_has_its_own_schedule(start, calls, steps):
     rank = start(f"{FP8} {mtp(steps)}")

@@ -1,0 +1,74 @@
+"""Chooses and installs what feeds the three stages: the two cache writers and the overlapped projections."""
+
+import functools
+from typing import Any
+
+import torch
+
+import dsa_plugin
+from dsa_plugin.config import DSAConfig
+from dsa_plugin.formats.kv_cache import LATENT_DIM, ROPE_DIM
+from dsa_plugin.prologue.interface import PrologueProblem
+from dsa_plugin.prologue.op import choose_backend
+from dsa_sglang import allow_list, compat
+from dsa_sglang.indexer import side_streams
+from dsa_sglang.takeover import Stock, Takeover
+
+# SGLang points padded rows at slot 0, and keeps their KV out of it.
+_RESERVED_KV_SLOTS = 1
+
+
+def choose(config: DSAConfig, backend: Any, runner: Any) -> tuple[str | Stock, str | Stock, str | Stock]:
+    """The index writer, the KV writer and the projections."""
+    on_reference = "torch" in (config.logits_backend, config.topk_backend, config.attention_backend)
+    if reason := "the server names the reference" if on_reference else compat.why_no_prologue():
+        return Stock(reason), Stock(reason), Stock(reason)
+    writer = choose_backend("auto", PrologueProblem(torch.device(runner.device))).NAME
+    return (
+        _unless(allow_list.why_not_index_writer(runner), writer),
+        _unless(allow_list.why_not_kv_writer(backend), writer),
+        _unless(allow_list.why_not_overlap(runner), "overlapped"),
+    )
+
+
+def install(takeover: Takeover, runner: Any, use_pdl: bool) -> None:
+    """Each writer runs once here, on a slot that it skips, so that nothing compiles while serving."""
+    device = torch.device(runner.device)
+    if isinstance(takeover.index_writer, str):
+        for indexer in allow_list.indexers(runner):
+            _install_index_writer(indexer, device, backend=takeover.index_writer, use_pdl=use_pdl)
+    if isinstance(takeover.kv_writer, str):
+        _install_kv_writer(runner.token_to_kv_pool, device, backend=takeover.kv_writer, use_pdl=use_pdl)
+    if isinstance(takeover.projections, str):
+        from dsa_sglang.attention_layer import PluginAttention
+
+        for attention in allow_list.attention_layers(runner):
+            attention.__class__ = PluginAttention
+        # Stock's fused indexer would otherwise queue ahead of the projections, on the model's second stream.
+        for indexer in allow_list.indexers(runner):
+            if indexer.alt_stream is not None:
+                indexer.alt_stream = side_streams()[0]
+
+
+def _unless(reason: str | None, choice: str) -> str | Stock:
+    return Stock(reason) if reason else choice
+
+
+def _install_index_writer(indexer: Any, device: torch.device, **options: Any) -> None:
+    indexer.prepare_index = functools.partial(
+        dsa_plugin.prepare_index, interleaved=not indexer.rotary_emb.is_neox_style, **options
+    )
+    q = torch.zeros(1, indexer.n_heads, indexer.head_dim, dtype=torch.bfloat16, device=device)
+    skipped = torch.full((1,), -1, device=device)
+    cache = dsa_plugin.new_index_cache(1, allow_list.PAGE_SIZE, device)
+    indexer.prepare_index(q, q[:, 0], q[..., 0].float(), skipped, indexer.rotary_emb.cos_sin_cache, cache, skipped)
+
+
+def _install_kv_writer(pool: Any, device: torch.device, **options: Any) -> None:
+    def write(kv_cache: torch.Tensor, slots: torch.Tensor, latent: torch.Tensor, rope: torch.Tensor) -> None:
+        tokens = slots.long(), latent.flatten(1), rope.flatten(1)
+        dsa_plugin.store_fp8_kv(kv_cache.view(torch.uint8), *tokens, reserved_slots=_RESERVED_KV_SLOTS, **options)
+
+    pool._write_mla_kv_buffer = write
+    token = torch.zeros(1, LATENT_DIM, dtype=torch.bfloat16, device=device)
+    write(dsa_plugin.new_kv_cache(1, "fp8", device), torch.full((1,), -1, device=device), token, token[:, :ROPE_DIM])
