@@ -27,7 +27,8 @@ class TensorMeta(NamedTuple):
 
 
 def meta(tensor: torch.Tensor) -> TensorMeta:
-    return TensorMeta(tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.data_ptr() % VECTOR_BYTES)
+    fields = tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.data_ptr() % VECTOR_BYTES
+    return tuple.__new__(TensorMeta, fields)  # the generated constructor would take as long as all the rest
 
 
 def optional_meta(tensor: torch.Tensor | None) -> TensorMeta | None:

@@ -81,4 +81,4 @@ def make_plan(config: DSAConfig, shape: ModelShape, device: torch.device | str) 
 
 def stock_attention_is_faster(shape: ModelShape, rows: int) -> bool:
     """Whether SGLang's own kernel was measured to be faster for this many query rows."""
-    return shape.kv_format == "bf16" and shape.heads > 32 and rows >= 32
+    return shape.kv_format == "bf16" and shape.heads > 64 and rows > 33

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 _library = torch.library.Library("dsa_plugin", "DEF")
 
@@ -19,6 +20,13 @@ def custom_op(fake: Callable[..., torch.Tensor] | None = None) -> Callable[[Call
         _library.define(name + torch.library.infer_schema(function, mutates_args=() if fake else ("out",)))
         _library.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"dsa_plugin::{name}", fake or (lambda *_: None), lib=_library)
-        return getattr(torch.ops.dsa_plugin, name).default
+        op = getattr(torch.ops.dsa_plugin, name).default
+
+        def call(*arguments: Any) -> Any:
+            # The dispatcher takes longer than a small kernel, and only a tracer needs the call to pass through it.
+            traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode()
+            return (op if traced else function)(*arguments)
+
+        return call
 
     return register

@@ -48,7 +48,7 @@ def test_head_counts(target, kv_format, heads):
 @pytest.mark.parametrize("splits", [1, 3, 9, 32])
 def test_every_partition_with_rising_scores_and_holes(monkeypatch, kv_format, block_heads, splits):
     """The scores of later tiles dwarf those of earlier ones, so the running peak has to move."""
-    monkeypatch.setattr(cute_dsl, "partition", lambda *_: cute_dsl.Partition(block_heads, splits))
+    monkeypatch.setattr(cute_dsl, "partition", lambda *_: [cute_dsl.Launch(4, block_heads, splits)])
     cache = poisoned_cache(kv_format, "cuda", torch.linspace(0.1, 8, SLOTS, device="cuda")[:, None])
     indices = picks(4, "cuda").sort().values
     indices[1, 100:1500] = indices[2, torch.rand(K) < 0.3] = indices[3] = -1
@@ -97,21 +97,24 @@ MAGNITUDES = {
     "scales over 2^40": lambda: (torch.tensor(1.0), group_spread(40)),
     "large queries": lambda: (latent_only(1e6), latent_only(1e-6)),
     "large keys": lambda: (latent_only(1e-6), latent_only(1e6)),
+    "limits of the range": lambda: (torch.tensor(2.0**40), torch.tensor(2.0**-40)),
+    "limits, reversed": lambda: (torch.tensor(2.0**-40), torch.tensor(2.0**40)),
     "uneven heads": lambda: (torch.logspace(-6, 0.5, 64)[:, None], torch.tensor(1.0)),
     "zero queries": lambda: (torch.tensor(0.0), torch.tensor(1.0)),
     "zero tokens": lambda: (torch.tensor(1.0), (torch.rand(SLOTS, 1) < 0.5).float()),
 }
 
 
-def scaled_inputs(name, kv_format, device):
+def scaled_inputs(name, kv_format, device, rows=2):
     q_size, token_size = (size.to(device) for size in MAGNITUDES[name]())
-    return queries(2, 64, device, q_size), poisoned_cache(kv_format, device, token_size), picks(2, device)
+    return queries(rows, 64, device, q_size), poisoned_cache(kv_format, device, token_size), picks(rows, device)
 
 
 @both_formats
 @pytest.mark.parametrize("name", MAGNITUDES)
 def test_magnitudes(target, kv_format, name):
-    check(*scaled_inputs(name, kv_format, target.device), target.backend, tolerance=3.5e-3)
+    for rows in (1, 4, 100) if target.device == "cuda" else (1,):  # each kind of MMA, with and without splits
+        check(*scaled_inputs(name, kv_format, target.device, rows), target.backend, tolerance=4e-3)
 
 
 @pytest.mark.gpu

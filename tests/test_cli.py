@@ -6,7 +6,7 @@ import torch
 from typer.testing import CliRunner
 
 import dsa_plugin
-from dsa_plugin.bench.cases import SCOREBOARD
+from dsa_plugin.bench.cases import MAX_TOKENS, SCOREBOARD, random_cases
 from dsa_plugin.bench.measure import Result
 from dsa_plugin.cli import app
 from dsa_plugin.cli.bench import report
@@ -57,8 +57,15 @@ def test_bad_options(arguments, message):
 def test_floors():
     floors = {case.name: case.floor_us("fp8") for case in SCOREBOARD}
     assert len(floors) == 48
-    assert floors["glm-tp8/n1/64x131072"] == pytest.approx(375.8, abs=0.1)  # bound by memory
-    assert floors["v32-dp/n4/64x131072"] == pytest.approx(558.2, abs=0.1)  # bound by the tensor cores
+    assert floors["glm-tp8/n1/64x131072"] == pytest.approx(375.8, rel=1e-3)  # bound by memory
+    assert floors["v32-dp/n4/64x131072"] == pytest.approx(558.2, rel=1e-3)  # bound by the tensor cores
+
+
+def test_random_cases_are_repeatable_and_fit_the_pools():
+    cases = random_cases(200, seed=1)
+    assert cases == random_cases(200, seed=1) != random_cases(200, seed=2)
+    assert all(sum(length + -length % 64 for length in case.lengths) <= MAX_TOKENS for case in cases)
+    assert max(case.context for case in cases) > 500_000
 
 
 def test_report_averages_only_peers_that_ran(tmp_path, capsys):

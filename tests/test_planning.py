@@ -78,10 +78,13 @@ def test_expansion_keeps_every_row_and_reads_keys_least(next_n, limit):
     k=st.integers(1, 4096),
     sms=st.sampled_from([16, 78, 114, 132]),
 )
-def test_no_split_is_empty_and_its_kernel_is_loaded_at_start_up(kv_format, rows, heads, k, sms):
-    block_heads, splits = attention.partition(kv_format, rows, heads, k, sms)
-    assert 1 <= splits <= min(32, -(-k // 64))
-    assert (kv_format, block_heads, splits > 1) in [kernel.parameters for kernel in attention.kernels(kv_format, heads)]
+def test_launches_cover_the_rows_with_kernels_loaded_at_start_up(kv_format, rows, heads, k, sms):
+    launches = attention.partition(kv_format, rows, heads, k, sms)
+    assert sum(launch.rows for launch in launches) == rows
+    loaded = [kernel.parameters for kernel in attention.kernels(kv_format, heads)]
+    for launch in launches:
+        assert 1 <= launch.splits <= min(32, -(-k // 64))
+        assert (kv_format, launch.block_heads, launch.splits > 1) in loaded
 
 
 @given(rows=st.integers(1, 5000), sms=st.sampled_from([16, 78, 114, 132]))

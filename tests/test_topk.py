@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from inputs import expected_picks, ints
 
 import dsa_plugin
+from dsa_plugin.topk.hopper import SAMPLE_JITTER
 
 K = 2048
 
@@ -27,7 +28,10 @@ def with_nan(n, share):
 
 def high_where_sampled(n):
     """Misleads the kernel's guess of the cutoff as far as is possible."""
-    return torch.randn(n).index_add(0, (2 * torch.arange(256) + 1) * n >> 9, torch.full((256,), 50.0))
+    parts = torch.arange(256)
+    return torch.randn(n).index_add(
+        0, (parts << 24 | parts * SAMPLE_JITTER & 0xFFFFFF) * n >> 32, torch.full((256,), 50.0)
+    )
 
 
 PATTERNS = {

@@ -46,6 +46,9 @@ def slots_of(table):
 def test_a_layer_agrees(package, prefix, index_heads, index_rope):
     modeling = importlib.import_module(f"transformers.models.{package}.modeling_{package}")
     config = getattr(transformers, f"{prefix}Config")(
+        num_hidden_layers=1,
+        vocab_size=8,
+        intermediate_size=8,
         hidden_size=256,
         q_lora_rank=128,
         num_attention_heads=HEADS,
@@ -54,21 +57,25 @@ def test_a_layer_agrees(package, prefix, index_heads, index_rope):
         index_topk=TOP_K,
         attn_implementation="eager",
     )
-    layer = getattr(modeling, f"{prefix}Attention")(config, 0).eval()
+    model, seen = getattr(transformers, f"{prefix}Model")(config).eval(), {}
+    layer, table = model.layers[0].self_attn, torch.randperm(LENGTH // 64).int()[None]
+    for module in layer.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.reset_parameters()
     layer.q_b_proj.weight *= 5  # a softmax sharp enough for the scores to matter
-    hidden, positions = torch.randn(1, LENGTH, 256), torch.arange(LENGTH)[None]
-    angles = getattr(modeling, f"{prefix}RotaryEmbedding")(config)(hidden, positions)
-    causal = torch.full((1, 1, LENGTH, LENGTH), -1e30).triu(1)
-    q_lora, table = layer.q_a_layernorm(layer.q_a_proj(hidden)), torch.randperm(LENGTH // 64).int()[None]
+    # Hooks, because the arguments of these layers change from one release to the next.
+    for module in (model.layers[0].input_layernorm, model.rotary_emb, layer.q_a_layernorm, layer.indexer, layer.o_proj):
+        module.register_forward_hook(lambda module, _, output: seen.update({module: output}))
+    model(inputs_embeds=torch.randn(1, LENGTH, 256), use_cache=False)
+    hidden, angles, q_lora = seen[model.layers[0].input_layernorm], seen[model.rotary_emb], seen[layer.q_a_layernorm]
+    their_picks, expected = slots_of(table)[seen[layer.indexer][0, -NEXT_N:]], seen[layer.o_proj][0, -NEXT_N:].double()
 
-    their_picks = slots_of(table)[layer.indexer(hidden, q_lora, angles, causal[:, 0], positions)[0, -NEXT_N:]]
     picks = our_picks(layer.indexer, getattr(modeling, index_rope), hidden, q_lora, angles, table)
     # Theirs are not quantized, so a few picks at the cutoff differ. Unrelated picks would share a fifth.
     assert min(torch.isin(ours, theirs).float().mean() for ours, theirs in zip(picks, their_picks, strict=True)) > 0.93
 
-    expected = layer(hidden, angles, causal, position_ids=positions)[0][0, -NEXT_N:].double()
     rotate = modeling.apply_rotary_pos_emb_interleave
-    # e4m3 alone is off by 2.6%, in the values and again in the scores.
-    for kv_format, tolerance in (("bf16", 0.005), ("fp8", 0.06)):
+    # Rounding alone is off by 0.17% in bf16 and 2.6% in e4m3, in the values and again in the scores.
+    for kv_format, tolerance in (("bf16", 0.007), ("fp8", 0.06)):
         out = our_output(layer, rotate, hidden, q_lora, angles, table, their_picks, kv_format)
         assert relative_error(out, expected) < tolerance

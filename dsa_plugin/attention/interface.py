@@ -12,6 +12,8 @@ class AttentionProblem(NamedTuple):
 
 
 class AttentionBackend(Backend, Protocol):
+    """It reads the first 512 columns of `q_latent` and the last 64 of `q_rope`, so both can be the whole query."""
+
     def run(
         self,
         q_latent: torch.Tensor,

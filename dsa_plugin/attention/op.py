@@ -46,10 +46,8 @@ def _sparse_mla(
     use_pdl: bool,
 ) -> None:
     chosen = _prepare(meta(q), optional_meta(q_rope), meta(kv_cache), meta(indices), meta(out), backend)
-    if q_rope is None:
-        q, q_rope = q.split_with_sizes([LATENT_DIM, ROPE_DIM], dim=2)
     if out.numel():
-        chosen.run(q, q_rope, kv_cache, indices, softmax_scale, out, use_pdl)
+        chosen.run(q, q if q_rope is None else q_rope, kv_cache, indices, softmax_scale, out, use_pdl)
 
 
 def sparse_mla(

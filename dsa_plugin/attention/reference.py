@@ -3,7 +3,7 @@
 import torch
 
 from dsa_plugin.attention.interface import AttentionProblem
-from dsa_plugin.formats.kv_cache import LATENT_DIM, read_kv
+from dsa_plugin.formats.kv_cache import LATENT_DIM, ROPE_DIM, read_kv
 
 NAME = "torch"
 _CHUNK_TOKENS = 1 << 15
@@ -27,7 +27,8 @@ def run(
         rows = slice(first, first + step)
         absent = (indices[rows] < 0) | (indices[rows] >= len(kv_cache))
         tokens = read_kv(kv_cache, indices[rows].masked_fill(absent, 0).long()).masked_fill_(absent.unsqueeze(2), 0)
-        scores = torch.cat([q_latent[rows], q_rope[rows]], dim=2).double() @ tokens.mT * softmax_scale
+        q = torch.cat([q_latent[rows, :, :LATENT_DIM], q_rope[rows, :, -ROPE_DIM:]], dim=2)
+        scores = q.double() @ tokens.mT * softmax_scale
         absent = absent.unsqueeze(1)
         weights = scores.masked_fill(absent, -torch.inf).softmax(2).masked_fill(absent, 0)
         out[rows] = weights @ tokens[..., :LATENT_DIM]

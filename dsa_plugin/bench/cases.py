@@ -1,13 +1,18 @@
 """The shapes that speed is scored on, and their physical floors."""
 
+import math
+import random
 from typing import NamedTuple
 
+from dsa_plugin.checks import MAX_CONTEXT
 from dsa_plugin.formats import index_cache, kv_cache
 
 TOP_K = 2048
 PAGE_SIZE = 64
 # A server's graphs are captured at the model's longest context.
 LOGITS_WIDTH = 163_840
+# In all the requests of a case.
+MAX_TOKENS = 1 << 23
 
 # Measured on an H100 80GB HBM3: a 1 GiB read, and 8192-cubed GEMMs. All are per microsecond.
 _BYTES = 3.18e6
@@ -64,3 +69,14 @@ SCOREBOARD = [
     for batch, contexts in batches.items()
     for context in contexts
 ]
+
+
+def random_cases(count: int, seed: int) -> list[Case]:
+    """Shapes that no rule was tuned on: odd batches, every draft length, and contexts from 3k to 1M tokens."""
+    draw, cases = random.Random(seed), []
+    for _ in range(count):
+        index_heads, heads = draw.choice((32, 64)), draw.choice((8, 16, 32, 64, 128))
+        next_n, batch = draw.choice((1, 2, 3, 4, 6)), round(2 ** draw.uniform(0, 6.5)) | 1
+        context = int(2 ** draw.uniform(11.5, math.log2(min(MAX_CONTEXT, MAX_TOKENS // batch - PAGE_SIZE))))
+        cases.append(Case(f"i{index_heads}-h{heads}", index_heads, heads, next_n, batch, context))
+    return cases

@@ -5,14 +5,13 @@ from typing import NamedTuple
 import torch
 
 import dsa_plugin
-from dsa_plugin.bench.cases import LOGITS_WIDTH, PAGE_SIZE, Case
+from dsa_plugin.bench.cases import LOGITS_WIDTH, MAX_TOKENS, PAGE_SIZE, Case
 from dsa_plugin.formats.index_cache import INDEX_DIM
 from dsa_plugin.formats.kv_cache import QK_DIM, TOKEN_BYTES
 from dsa_plugin.lengths import row_lengths
 
 SOFTMAX_SCALE = QK_DIM**-0.5
-_KV_TOKENS = 1 << 23
-_INDEX_TOKENS = 1 << 25
+_INDEX_TOKENS = 4 * MAX_TOKENS
 _WRITE_TOKENS = 1 << 18
 
 
@@ -22,14 +21,14 @@ class Layer(NamedTuple):
 
 
 class Pools:
-    """19.6 GB of caches, filled once for all cases."""
+    """20 GB of caches, filled once for all cases."""
 
     def __init__(self) -> None:
         self.index = dsa_plugin.new_index_cache(_INDEX_TOKENS // PAGE_SIZE, PAGE_SIZE, "cuda")
-        self.kv = {kv_format: dsa_plugin.new_kv_cache(_KV_TOKENS, kv_format, "cuda") for kv_format in TOKEN_BYTES}
+        self.kv = {kv_format: dsa_plugin.new_kv_cache(MAX_TOKENS, kv_format, "cuda") for kv_format in TOKEN_BYTES}
         for slots in torch.arange(_INDEX_TOKENS, device="cuda").split(_WRITE_TOKENS):
             dsa_plugin.write_index_keys(self.index, slots, torch.randn(len(slots), INDEX_DIM, device="cuda"))
-        for slots in torch.arange(_KV_TOKENS, device="cuda").split(_WRITE_TOKENS):
+        for slots in torch.arange(MAX_TOKENS, device="cuda").split(_WRITE_TOKENS):
             tokens = torch.randn(len(slots), QK_DIM, device="cuda")
             for cache in self.kv.values():
                 dsa_plugin.write_kv(cache, slots, tokens)
@@ -53,8 +52,6 @@ class Workload:
         self.width = max(LOGITS_WIDTH, -(-max(case.lengths) // 256) * 256)
         used = torch.arange(0, self.width, PAGE_SIZE, device="cuda") < self.context_lens[:, None]
         pages = int(used.sum())
-        if pages * PAGE_SIZE > _KV_TOKENS:
-            raise ValueError(f"{case.name} has {pages * PAGE_SIZE} tokens, and the benchmark holds {_KV_TOKENS}")
         self.table = torch.zeros(used.shape, dtype=torch.int32, device="cuda")
         self.table[used] = torch.randperm(pages, dtype=torch.int32, device="cuda")
         self.row_table = self.table.repeat_interleave(case.next_n, dim=0)

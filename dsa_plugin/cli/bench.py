@@ -12,7 +12,8 @@ from rich.progress import track
 from rich.table import Table
 
 from dsa_plugin.backends import hopper_refusal
-from dsa_plugin.bench.cases import SCOREBOARD
+from dsa_plugin.bench.cases import SCOREBOARD, random_cases
+from dsa_plugin.bench.edges import measure_edges
 from dsa_plugin.bench.measure import Result, environment, mean_speedups, measure
 from dsa_plugin.bench.workload import Pools
 
@@ -31,6 +32,11 @@ def _table(kv_format: str, results: list[Result]) -> Table:
     return table
 
 
+def _save(json_file: Path | None, document: dict[str, object]) -> None:
+    if json_file:
+        json_file.write_text(json.dumps(document, indent=1), encoding="utf-8")
+
+
 def report(results: list[Result], setting: dict[str, str], json_file: Path | None) -> None:
     console = Console(markup=False, highlight=False)
     for kv_format in _PEERS:
@@ -46,26 +52,38 @@ def report(results: list[Result], setting: dict[str, str], json_file: Path | Non
     for name, reason in {name: why for result in results for name, why in result.missing_peers.items()}.items():
         console.print(f"{name} was not run: {reason}")
     console.print(", ".join(f"{name} {version}" for name, version in setting.items()))
-    if json_file:
-        document = {"environment": setting, "mean_speedups": means, "cases": [result.as_json() for result in results]}
-        json_file.write_text(json.dumps(document, indent=1), encoding="utf-8")
+    _save(json_file, {"environment": setting, "mean_speedups": means, "cases": [r.as_json() for r in results]})
+
+
+def _report_edges(times: dict[str, dict[str, float]], json_file: Path | None) -> None:
+    table = Table("experiment", "input", "microseconds", box=box.SIMPLE_HEAD)
+    for experiment, inputs in times.items():
+        for name, microseconds in inputs.items():
+            table.add_row(experiment, name, f"{microseconds:.1f}")
+    Console().print(table)
+    _save(json_file, {"environment": environment(), "times_us": times})
 
 
 def bench(
     match: Annotated[str, typer.Option(help="Run only the cases whose name contains this, such as tp8/n4.")] = "",
+    random: Annotated[int, typer.Option(min=0, help="Run this many random shapes instead of the scoreboard.")] = 0,
+    edges: Annotated[bool, typer.Option("--edges", help="Instead, time awkward scores and eager calls.")] = False,
+    seed: Annotated[int, typer.Option(help="Of the random shapes and of the data.")] = 0,
     json_file: Annotated[
         Path | None, typer.Option("--json", dir_okay=False, help="Also write the results here.")
     ] = None,
 ) -> None:
     """Time the decode scoreboard beside the public kernels that are installed. Needs 30 GB of a Hopper GPU."""
-    cases = [case for case in SCOREBOARD if match in case.name]
+    cases = [case for case in random_cases(random, seed) or SCOREBOARD if match in case.name]
     if not cases:
         raise typer.BadParameter(f"no case's name contains {match!r}; they look like {SCOREBOARD[0].name}")
     if json_file and not json_file.parent.is_dir():
         raise typer.BadParameter(f"{json_file.parent} is not a folder")
     if refusal := hopper_refusal(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
         raise SystemExit(f"dsa-plugin bench {refusal}")
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     pools = Pools()
+    if edges:
+        return _report_edges(measure_edges(pools), json_file)
     results = [measure(case, pools) for case in track(cases, "Timing", console=Console(stderr=True), transient=True)]
     report(results, environment(), json_file)

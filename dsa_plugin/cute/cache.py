@@ -34,8 +34,8 @@ def _fingerprint(folder: str) -> str:
     """Covers all the source that a kernel in `folder` can be traced through, and the ABI that it is called by."""
     abi = importlib.import_module("tvm_ffi").__version__.split(".")[:2]
     digest = hashlib.sha256(repr(abi).encode())
-    for name in (folder, "cute", "formats"):
-        for source in sorted((_PACKAGE / name).glob("*.py")):
+    for pattern in (f"{folder}/*.py", "cute/*.py", "formats/*.py", "checks.py"):
+        for source in sorted(_PACKAGE.glob(pattern)):
             digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 

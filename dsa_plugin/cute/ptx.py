@@ -93,6 +93,11 @@ def unpack_bf16(pair: Int32) -> tuple[Float32, Float32]:
     return (pair << 16).bitcast(Float32), (pair & -65536).bitcast(Float32)
 
 
+def unpack_f16(pair: Int32) -> list[Float32]:
+    text = "{.reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b;}"
+    return asm(text, [Float32] * 2, pair, pure=True)
+
+
 def multiply_pairs(kind: str, a: Int32, b: Int32) -> Int32:
     return compute(f"mul.rn.{kind}x2 $0, $1, $2;", Int32, a, b)
 

@@ -12,7 +12,7 @@ from dsa_plugin.formats.slots import scatter_tokens
 INDEX_DIM = 128
 SCALE_BYTES = 4
 TOKEN_BYTES = INDEX_DIM + SCALE_BYTES
-_MIN_AMAX = 1e-4
+MIN_AMAX = 1e-4
 
 
 def new_index_cache(pages: int, page_size: int = 64, device: torch.device | str | None = None) -> torch.Tensor:
@@ -38,7 +38,7 @@ def write_index_keys(kv_cache: torch.Tensor, slots: torch.Tensor, keys: torch.Te
         checks.one_of("slots.dtype", slots.dtype, (torch.int32, torch.int64))
         checks.tensor("slots", meta(slots), slots.dtype, ("T",))
         checks.tensor("keys", meta(keys), keys.dtype, (meta(slots).size(0, 1, "T"), INDEX_DIM))
-    for plane, part in zip(_planes(kv_cache), quantize(keys, _MIN_AMAX), strict=True):
+    for plane, part in zip(_planes(kv_cache), quantize(keys, MIN_AMAX), strict=True):
         scatter_tokens(plane, slots, part.contiguous().view(torch.uint8))
 
 
@@ -54,5 +54,5 @@ def quantize_index_queries(q: torch.Tensor, weights: torch.Tensor) -> tuple[torc
         checks.tensor("q", meta(q), q.dtype, ("B", "n", "H", INDEX_DIM))
         rows_and_heads = (q.shape[0] * q.shape[1], q.shape[2]) if q.dim() == 4 else ("B * n", "H")
         checks.tensor("weights", meta(weights), weights.dtype, rows_and_heads)
-    codes, scale = quantize(q.contiguous(), _MIN_AMAX)
+    codes, scale = quantize(q.contiguous(), MIN_AMAX)
     return codes, (weights.float() * scale.view(weights.shape)).contiguous()

@@ -44,11 +44,12 @@ def run(
     weights: torch.Tensor,
     context_lens: torch.Tensor,
     block_table: torch.Tensor,
-    schedule: torch.Tensor,
+    schedule: torch.Tensor | None,
     width: int,
     dtype: torch.dtype,
     use_pdl: bool,
 ) -> torch.Tensor:
+    assert schedule is not None
     # It loads keys in groups of pages, so it may follow table entries past a request's length.
     table = block_table.clamp(0, len(kv_cache) - 1).contiguous()
     logits = importlib.import_module("deep_gemm").fp8_paged_mqa_logits(

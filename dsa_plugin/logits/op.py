@@ -50,12 +50,13 @@ class Signature(NamedTuple):
         problem = LogitsProblem(self.q.device, heads, self.kv_cache.shape[1])
         backend = choose_backend(self.backend, problem)
         layout = Layout(*self.layout) if self.layout else plan_layout(backend, problem, batch, next_n)
-        return Scorer(backend, layout.expansion)
+        return Scorer(backend, layout.expansion, backend.schedule_size(problem.device))
 
 
 class Scorer(NamedTuple):
     backend: LogitsBackend
     expansion: Expansion
+    schedule_size: int
 
     def __call__(
         self,
@@ -72,8 +73,8 @@ class Scorer(NamedTuple):
         backend, split, width = self.backend, self.expansion, _padded(max_context_len)
         if q.shape[0] == 0 or width == 0:
             return q.new_empty(weights.shape[0], width, dtype=dtype)
-        if buffer is None:
-            buffer = context_lens.new_empty(backend.schedule_size(q.device))
+        if buffer is None and self.schedule_size:
+            buffer = context_lens.new_empty(self.schedule_size)
             refresh(backend, split, context_lens, buffer)
         lengths, table = split.lengths(context_lens), split.table(block_table)
         return backend.run(split.queries(q), kv_cache, weights, lengths, table, buffer, width, dtype, use_pdl)

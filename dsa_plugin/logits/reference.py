@@ -28,7 +28,7 @@ def run(
     weights: torch.Tensor,
     context_lens: torch.Tensor,
     block_table: torch.Tensor,
-    schedule: torch.Tensor,
+    schedule: torch.Tensor | None,
     width: int,
     dtype: torch.dtype,
     use_pdl: bool,

@@ -12,7 +12,7 @@ from dsa_plugin.prologue.interface import INDEX_ROPE_DIM
 
 _E4M3_MAX = tl.constexpr(fp8.E4M3_MAX)
 _INDEX_DIM = tl.constexpr(index_cache.INDEX_DIM)
-_INDEX_MIN_AMAX = tl.constexpr(index_cache._MIN_AMAX)
+_INDEX_MIN_AMAX = tl.constexpr(index_cache.MIN_AMAX)
 _INDEX_ROPE_DIM = tl.constexpr(INDEX_ROPE_DIM)
 _INDEX_SCALE = tl.constexpr(index_cache.INDEX_DIM**-0.5)
 _HADAMARD_STAGES = tl.constexpr(index_cache.INDEX_DIM.bit_length() - 1)

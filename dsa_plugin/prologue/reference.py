@@ -3,7 +3,7 @@
 import torch
 
 from dsa_plugin.formats.fp8 import E4M3, E4M3_MAX
-from dsa_plugin.formats.index_cache import _MIN_AMAX, INDEX_DIM, write_index_keys
+from dsa_plugin.formats.index_cache import INDEX_DIM, MIN_AMAX, write_index_keys
 from dsa_plugin.formats.kv_cache import write_kv
 from dsa_plugin.prologue.interface import INDEX_ROPE_DIM, IndexInputs, PrologueProblem
 
@@ -27,7 +27,7 @@ def prepare_index(
     write_index_keys(kv_cache, _within(inputs.slots, 0, kv_cache.shape[0] * kv_cache.shape[1]), vectors[:, -1])
 
     q = vectors[:, :-1].float()
-    scale = (q.abs().amax(2).clamp(min=_MIN_AMAX).double() / E4M3_MAX).log2().ceil().exp2().float()
+    scale = (q.abs().amax(2).clamp(min=MIN_AMAX).double() / E4M3_MAX).log2().ceil().exp2().float()
     q_codes.copy_((q / scale[..., None]).to(E4M3))
     weights.copy_(inputs.gates * q.shape[1] ** -0.5 * scale * INDEX_DIM**-0.5)
 

@@ -4,6 +4,7 @@ TILE = 64
 MAX_SPLITS = 32
 # The merge kernel holds this many splits in a thread.
 SPLITS_PER_THREAD = 8
-# Floats that a split leaves for each head: its unnormalized output, its peak and its total, padded to whole sectors.
-# Within each 32 dimensions, a vector of the output holds dimensions 2i, 2i + 1, 2i + 16 and 2i + 17.
-PARTIAL_FLOATS = 512 + 8
+# A split leaves a record for each head: its unnormalized output as f16, then as float32 its peak, its total and
+# the output's unit, padded to whole sectors.
+# Vector i of each 64 dimensions holds the pairs that start at 2i, 2i + 16, 2i + 32 and 2i + 48.
+RECORD_BYTES = 2 * 512 + 32

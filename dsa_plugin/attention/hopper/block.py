@@ -16,6 +16,8 @@ VALUE_THREADS = 2 * WARPGROUP
 MATH_THREADS = WARPGROUP + VALUE_THREADS
 THREADS = MATH_THREADS + WARPGROUP
 NO_PEAK = -1e30
+# Registers a thread, by heads a block. With few heads the scorer holds the queries; with many the outputs are large.
+_REGISTERS = {8: (184, 144, 40), 16: (232, 120, 40), 32: (200, 136, 40), 64: (136, 176, 24)}
 
 
 class Barrier(enum.IntEnum):
@@ -35,12 +37,11 @@ class Work(NamedTuple):
 class Block:
     def __init__(self, kv_format: str, heads: int) -> None:
         self.tokens, self.heads = FORMATS[kv_format], heads
+        self.score_registers, self.value_registers, self.gather_registers = _REGISTERS[heads]
         self.stages = self.tokens.stages
-        # With 64 heads the accumulators leave few registers for operands.
-        self.tight = heads == 64
         self.products = WarpProducts(heads) if heads <= 16 else WarpgroupProducts(heads, self.tokens.scaled)
         # The weights and what goes with them have a second buffer where it fits.
-        self.buffers = 1 if self.tight and not self.tokens.scaled else 2
+        self.buffers = 1 if heads == 64 and not self.tokens.scaled else 2
         self.shared = memory.SharedMemory()
         self.sQ = self.shared.take(2 * QK_DIM // wgmma.ROW_BYTES, heads * wgmma.ROW_BYTES, wgmma.ALIGNMENT)
         self.sP = self.shared.take(self.buffers, heads * wgmma.ROW_BYTES, wgmma.ALIGNMENT)
@@ -51,6 +52,7 @@ class Block:
         self.sDecays = self.shared.take(self.buffers, 4 * heads)
         self.sRescaled = self.shared.take(self.buffers)
         self.sQueryExponent = self.shared.take(1)
+        self.sOutputExponent = self.shared.take(1)
         self.full = self.shared.take(self.stages, 8)
         self.empty = self.shared.take(self.stages, 8)
         self.scored = self.shared.take(self.stages, 8)

@@ -7,11 +7,13 @@ use warp-level MMAs, whose issue overlaps the conversions.
 from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from operator import add
+from typing import Any
 
 from cutlass import Float32, Int32
 
 from dsa_plugin.attention.hopper.tokens import Fragment, KeyScaling, Piece
 from dsa_plugin.cute import memory, ptx, sync, wgmma
+from dsa_plugin.formats.kv_cache import QK_DIM
 
 Accumulator = list[Float32]
 # For each step of 16 tokens; empty if the format has no scales.
@@ -63,12 +65,15 @@ class WarpProducts:
         operands = [(*a, *words, *sums[4 * i :][:4]) for i, words in enumerate(b)]
         return [item for inputs in operands for item in ptx.asm(text, [Float32] * 4, *inputs)]
 
-    def dots(self, keys: Sequence[Piece], scalings: list[KeyScaling], queries: Int32) -> Accumulator:
+    def hold(self, queries: Int32) -> Any:
+        """The queries stay in registers: fetching them for each tile would double the load on shared memory."""
+        return list(islice(self._b_fragments(queries), QK_DIM // 16))
+
+    def dots(self, keys: Sequence[Piece], scalings: list[KeyScaling], queries: Any) -> Accumulator:
         # An MMA takes four times as long to finish as to issue, so several chains run side by side.
         width, zeros = max(1, (16 if scalings[0].ratios else 32) // self.heads), [Float32(0)] * (self.heads // 2)
         chains: dict[tuple[int, int], Accumulator] = {}
-        steps = zip(_fragments(keys, ahead=4), self._b_fragments(queries), strict=False)
-        for step, ((piece, a), b) in enumerate(steps):
+        for step, ((piece, a), b) in enumerate(zip(_fragments(keys, ahead=4), queries, strict=True)):
             chain = piece.group, step % width
             chains[chain] = self._multiply(piece.kind, a, b, chains.get(chain, zeros))
         if not scalings[0].ratios:
@@ -78,17 +83,13 @@ class WarpProducts:
             sums = [ptx.fma(term, scalings[i // 2 % 2].ratios[group], sums[i]) for i, term in enumerate(terms)]
         return sums
 
-    def prepare(self, values: Sequence[Piece]) -> Iterator[tuple[Piece, Fragment]]:
-        """All is loaded now, while the scorer works."""
-        return iter(list(_fragments(values, ahead=len(values))))
-
     def add_values(
-        self, values: Iterator[tuple[Piece, Fragment]], ratios: Ratios, weights: Int32, outputs: list[Accumulator]
+        self, values: Sequence[Piece], ratios: Ratios, weights: Int32, outputs: list[Accumulator]
     ) -> list[Accumulator]:
         b, outputs = list(islice(self._b_fragments(weights), wgmma.STEPS_PER_ROW)), list(outputs)
         if ratios:
             b = [[_scaled("f16", words, factors) for words in step] for step, factors in zip(b, ratios, strict=True)]
-        for index, (piece, a) in enumerate(values):
+        for index, (piece, a) in enumerate(_fragments(values, ahead=len(values))):
             part, step = _place(index, len(outputs))
             outputs[part] = self._multiply(piece.kind, a, b[step], outputs[part])
         return outputs
@@ -102,30 +103,31 @@ class WarpgroupProducts:
         # What the dots come out multiplied by: the most that keeps 448 within f16, for the sake of small ratios.
         self.key_gain = 128.0 if scaled else 1.0
 
-    def dots(self, keys: Sequence[Piece], scalings: list[KeyScaling], queries: Int32) -> Accumulator:
+    def hold(self, queries: Int32) -> Any:
+        return wgmma.descriptor(queries)
+
+    def dots(self, keys: Sequence[Piece], scalings: list[KeyScaling], queries: Any) -> Accumulator:
         def scale(piece: Piece, a: Fragment) -> Fragment:
             ratios = [scaling.ratios[piece.group] * self.key_gain for scaling in scalings if scaling.ratios]
             return _scaled(piece.kind, a, [ptx.pack(piece.kind, r, r) for r in ratios] * 2) if ratios else a
 
-        fragments, b, sums, step = _fragments(keys, ahead=1), wgmma.descriptor(queries), None, 0
+        fragments, sums, step = _fragments(keys, ahead=4 if self.heads < 64 else 1), None, 0
         while batch := list(islice(fragments, 4)):
             for (piece, _), a in zip(batch, wgmma.begin([scale(*item) for item in batch]), strict=True):
-                sums = wgmma.multiply(piece.kind, a, b, _b_offset(self.heads, step), self.heads, sums)
+                sums = wgmma.multiply(piece.kind, a, queries, _b_offset(self.heads, step), self.heads, sums)
                 step += 1
             wgmma.commit()
         return wgmma.finish(sums or [])
 
-    def prepare(self, values: Sequence[Piece]) -> Iterator[tuple[Piece, Fragment]]:
-        return _fragments(values, ahead=1 if values[0].kind == "f16" else 0)
-
     def add_values(
-        self, values: Iterator[tuple[Piece, Fragment]], ratios: Ratios, weights: Int32, outputs: list[Accumulator]
+        self, values: Sequence[Piece], ratios: Ratios, weights: Int32, outputs: list[Accumulator]
     ) -> list[Accumulator]:
         def scale(step: int, a: Fragment) -> Fragment:
             return _scaled("f16", a, [ratios[step][i // 2] for i in range(4)]) if ratios else a
 
         b, outputs, index = wgmma.descriptor(weights), [ptx.pin(part) for part in outputs], 0
-        while batch := list(islice(values, 2)):
+        fragments = _fragments(values, ahead=1 if ratios else 0)  # what the registers allow
+        while batch := list(islice(fragments, 2)):
             part, first = _place(index, len(outputs))
             for step, a in enumerate(wgmma.begin([scale(first + i, a) for i, (_, a) in enumerate(batch)]), first):
                 offset = _b_offset(self.heads, step)

@@ -5,21 +5,17 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from dsa_plugin.attention.hopper.block import MATH_THREADS, VALUE_THREADS, Barrier, Block, Work
-from dsa_plugin.attention.hopper.tokens import MIN_EXPONENT
+from dsa_plugin.attention.hopper.tokens import TOP_EXPONENT, share_exponent, to_f16_range
 from dsa_plugin.cute import memory, ptx, sync, wgmma
 from dsa_plugin.cute.memory import address
-from dsa_plugin.formats.kv_cache import LATENT_DIM
-
-# For FP8 tokens the queries are f16, times a power of two that puts the largest in [2^14, 2^15). That is exact for all
-# within 2^31 of it.
-_TOP_EXPONENT = 14
+from dsa_plugin.formats.kv_cache import LATENT_DIM, ROPE_DIM
 
 
 def query_unit(block: Block) -> Float32:
-    """What the staged queries were divided by."""
+    """For FP8 tokens the queries are f16, divided by this power of two. All within 2^31 of the largest are exact."""
     if not block.tokens.scaled:
         return Float32(1)
-    return ptx.power_of_two(memory.load(Int32, block.sQueryExponent[0]) - _TOP_EXPONENT)
+    return ptx.power_of_two(memory.load(Int32, block.sQueryExponent[0]) - TOP_EXPONENT)
 
 
 def _largest_exponent(pairs: list[Int32]) -> Int32:
@@ -34,23 +30,27 @@ def _to_f16(pair: Int32, factor: Float32) -> Int32:
 
 
 def stage_queries(block: Block, work: Work, mLatent: cute.Tensor, mRope: cute.Tensor, warp: Int32) -> None:
-    """A warp takes a head at a time, and a lane 16 dimensions. Heads past the last repeat it."""
+    """A warp takes a head at a time; heads past the last repeat it. Both tensors may be the whole query."""
     lane = sync.lane_index()
     places = [warp + first for first in range(0, block.heads, 8)]
     heads = [cutlass.min(work.first_head + place, mLatent.shape[1] - 1) for place in places]
-    starts = [address(mLatent, work.row, head, 16 * lane) for head in heads]
-    latents = [memory.load_vector(Int32, start) + memory.load_vector(Int32, start + 16) for start in starts]
-    ropes = [memory.load(Int32, address(mRope, work.row, head, 2 * lane)) for head in heads]
+    starts = [address(mLatent, work.row, head, 8 * lane) for head in heads]
+    latents = [memory.load_vector(Int32, start) + memory.load_vector(Int32, start + LATENT_DIM) for start in starts]
+    ropes = [memory.load(Int32, address(mRope, work.row, head, mRope.shape[2] - ROPE_DIM + 2 * lane)) for head in heads]
     if block.tokens.scaled:
-        exponent = ptx.tree(cutlass.max, [Int32(MIN_EXPONENT), *map(_largest_exponent, latents)])
-        memory.reduce_shared("max.s32", block.sQueryExponent[0], sync.warp_reduce("max.s32", exponent), lane == 0)
+        share_exponent(block.sQueryExponent[0], ptx.tree(cutlass.max, [_largest_exponent(pairs) for pairs in latents]))
         sync.sync_group(Barrier.QUERY_RANGE, VALUE_THREADS)
-        factor = ptx.power_of_two(254 + _TOP_EXPONENT - memory.load(Int32, block.sQueryExponent[0]))
-        latents = [[_to_f16(pair, factor) for pair in pairs[::2] + pairs[1::2]] for pairs in latents]
+        factor = to_f16_range(block.sQueryExponent[0])
+        latents = [[_to_f16(pair, factor) for pair in pairs] for pairs in latents]
         ropes = [ptx.multiply_pairs("bf16", pair, ptx.pack("bf16", factor, factor)) for pair in ropes]
     for place, pairs, rope in zip(places, latents, ropes, strict=True):
         for half in (0, 1):
-            memory.store(block.sQ[lane >> 2] + wgmma.swizzled(place, 2 * (lane & 3) + half), *pairs[4 * half :][:4])
+            row, words = block.sQ[4 * half + (lane >> 3)], pairs[4 * half :][:4]
+            if block.tokens.scaled:  # in the order of `Fp8Tokens.keys`
+                for odd in (0, 1):
+                    memory.store(row + wgmma.swizzled(place, (lane & 6) + odd) + 8 * (lane & 1), *words[odd::2])
+            else:
+                memory.store(row + wgmma.swizzled(place, lane & 7), *words)
         memory.store(block.sQ[LATENT_DIM // 64] + wgmma.swizzled(place, lane >> 2) + 4 * (lane & 3), rope)
     memory.publish_to_async_proxy()
     sync.signal_group(Barrier.QUERIES, MATH_THREADS)

@@ -6,19 +6,13 @@ when some weight would leave f16's range, so most tiles need no maximum across r
 
 import math
 from operator import add
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
-from dsa_plugin.attention.hopper.block import (
-    MATH_THREADS,
-    NO_PEAK,
-    Barrier,
-    Block,
-    Work,
-    any_picked,
-)
+from dsa_plugin.attention.hopper.block import MATH_THREADS, NO_PEAK, Barrier, Block, Work, any_picked
 from dsa_plugin.attention.hopper.products import WarpgroupProducts
 from dsa_plugin.attention.hopper.queries import query_unit
 from dsa_plugin.attention.hopper.tokens import Fp8Tokens, KeyScaling
@@ -49,10 +43,12 @@ def own_heads(block: Block) -> list[Int32]:
     return [_head(column) for column in range(0, block.heads // 4, 2)]
 
 
-def _log_weights(block: Block, stage: Int32, warp: Int32, factor: Float32) -> tuple[list[Float32], list[KeyScaling]]:
+def _log_weights(
+    block: Block, stage: Int32, warp: Int32, queries: Any, factor: Float32
+) -> tuple[list[Float32], list[KeyScaling]]:
     pieces, scalings = block.tokens.keys(block.sTokens[stage], warp)
     picked = memory.load(Int32, block.sPicked[stage] + 4 * warp) >> (sync.lane_index() >> 2)
-    dots = block.products.dots(pieces, scalings, block.sQ[0])
+    dots = block.products.dots(pieces, scalings, queries)
     factors = [factor * scaling.unit for scaling in scalings]
     biases = [ptx.where(picked & (1 << 8 * r), scaling.log2_unit, -math.inf) for r, scaling in enumerate(scalings)]
     return [ptx.fma(dot, factors[_row(i)], biases[_row(i)]) for i, dot in enumerate(dots)], scalings
@@ -143,12 +139,13 @@ def score(block: cutlass.Constexpr, work: Work, softmax_scale: Float32) -> None:
     warp = sync.warp_index()
     peaks, totals = [Float32(NO_PEAK)] * (block.heads // 4), [Float32(0)] * (block.heads // 4)
     sync.sync_group(Barrier.QUERIES, MATH_THREADS)
+    queries = block.products.hold(block.sQ[0])
     factor = softmax_scale * (math.log2(math.e) / block.products.key_gain) * query_unit(block)
     for tile in cutlass.range(work.tiles, unroll=1):
         (stage, phase), buffer = sync.ring_place(tile, block.stages), tile & (block.buffers - 1)
         sync.await_phase(block.full[stage], phase)
         if any_picked(block, stage):
-            logs, scalings = _log_weights(block, stage, warp, factor)
+            logs, scalings = _log_weights(block, stage, warp, queries, factor)
             _await_buffer(block, tile)
             rescaled = tile == 0
             if tile > 0:

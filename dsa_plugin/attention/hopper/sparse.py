@@ -15,10 +15,15 @@ from dsa_plugin.attention.hopper.block import NO_PEAK, THREADS, Block, Work
 from dsa_plugin.attention.hopper.gather import gather
 from dsa_plugin.attention.hopper.queries import stage_queries
 from dsa_plugin.attention.hopper.scores import score
+from dsa_plugin.attention.hopper.tokens import MIN_EXPONENT
 from dsa_plugin.attention.hopper.values import accumulate, write_partial, write_result
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.compiler import fake_tensor
-from dsa_plugin.formats.kv_cache import LATENT_DIM, ROPE_DIM
+
+
+def _set_registers(count: int) -> None:
+    at_launch = 65536 // THREADS
+    (cute.arch.setmaxregister_increase if count > at_launch else cute.arch.setmaxregister_decrease)(count)
 
 
 class SparseMla:
@@ -62,7 +67,8 @@ class SparseMla:
             sync.init_mbarrier(self.block.full[thread], 4)
             sync.init_mbarrier(self.block.empty[thread], 8)
             sync.init_mbarrier(self.block.scored[thread], 4)
-            memory.store(self.block.sQueryExponent[0], 0)
+            memory.store(self.block.sQueryExponent[0], MIN_EXPONENT)
+            memory.store(self.block.sOutputExponent[0], MIN_EXPONENT)
         memory.store_if(thread < self.block.heads, self.block.sPeaks[thread], ptx.order_key(Float32(NO_PEAK)))
         sync.sync_block()
 
@@ -80,20 +86,17 @@ class SparseMla:
         block, warp, work = self.block, sync.warp_index(), self.own_work(mIndices.shape[1], groups)
         self.initialize()
         if warp < 4:
-            if const_expr(block.tight):
-                cute.arch.setmaxregister_increase(136)
+            _set_registers(block.score_registers)
             sync.await_earlier_kernels()
             score(block, work, softmax_scale)
         elif warp < 12:
-            if const_expr(block.tight):
-                cute.arch.setmaxregister_increase(176)
+            _set_registers(block.value_registers)
             sync.await_earlier_kernels()
             stage_queries(block, work, mLatent, mRope, warp - 4)
             write = write_result if const_expr(mOut.element_type is cutlass.BFloat16) else write_partial
             write(block, work, warp - 4, accumulate(block, work, warp - 4), mOut)
         else:
-            if const_expr(block.tight):
-                cute.arch.setmaxregister_decrease(24)
+            _set_registers(block.gather_registers)
             # Tokens are read once, unless other blocks need them for other heads.
             policy = ptx.where(groups == 1, Int64(memory.EVICT_FIRST), Int64(memory.EVICT_NORMAL))
             sync.await_earlier_kernels()
@@ -103,11 +106,11 @@ class SparseMla:
 def build(kv_format: str, block_heads: int, split: bool) -> tuple[Any, ...]:
     return (
         SparseMla(kv_format, block_heads),
-        fake_tensor(cutlass.BFloat16, None, None, LATENT_DIM, align=16),
-        fake_tensor(cutlass.BFloat16, None, None, ROPE_DIM, align=16),
+        fake_tensor(cutlass.BFloat16, None, None, None, align=16),
+        fake_tensor(cutlass.BFloat16, None, None, None, align=16),
         fake_tensor(cutlass.Uint8 if kv_format == "fp8" else cutlass.BFloat16, None, 1, None, align=16),
         fake_tensor(Int32, None, None),
-        fake_tensor(Float32 if split else cutlass.BFloat16, None, None, None, align=16),
+        fake_tensor(cutlass.Uint8 if split else cutlass.BFloat16, None, None, None, align=16),
         Float32(1),
         Int32(1),
         cutlass.Boolean(True),

@@ -23,8 +23,20 @@ from dsa_plugin.formats.kv_cache import (
 )
 
 Fragment = list[Int32]
-# Scales and queries below 2^-40 are not raised all the way into f16's range, which keeps every factor finite.
+# Scales, queries and outputs below 2^-40 are not raised all the way into f16's range, which keeps every factor finite.
 MIN_EXPONENT = 127 - 40
+# f16 values that share a power of two have the largest in [2^14, 2^15).
+TOP_EXPONENT = 14
+
+
+def share_exponent(at: Int32, exponent: Int32) -> None:
+    """Raise the block's largest exponent, at this address, to the warp's."""
+    memory.reduce_shared("max.s32", at, sync.warp_reduce("max.s32", exponent), sync.lane_index() == 0)
+
+
+def to_f16_range(at: Int32) -> Float32:
+    """The factor for values whose largest exponent is shared at this address."""
+    return ptx.power_of_two(254 + TOP_EXPONENT - memory.load(Int32, at))
 
 
 class Piece(NamedTuple):

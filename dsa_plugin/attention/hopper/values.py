@@ -1,14 +1,16 @@
 """The two value warpgroups: O += V P, with a warp's 64 dimensions as rows and heads as columns."""
 
+import math
 from collections.abc import Iterator
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
-from dsa_plugin.attention.hopper import PARTIAL_FLOATS
+from dsa_plugin.attention.hopper import RECORD_BYTES
 from dsa_plugin.attention.hopper.block import Block, Work, any_picked
 from dsa_plugin.attention.hopper.scores import final_statistics, final_totals, own_heads
+from dsa_plugin.attention.hopper.tokens import share_exponent, to_f16_range
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.memory import address
 from dsa_plugin.formats.kv_cache import LATENT_DIM
@@ -21,32 +23,23 @@ def _decayed(block: Block, buffer: Int32, outputs: Outputs) -> Outputs:
     return [[item * decays[i // 4][i % 2] for i, item in enumerate(part)] for part in outputs]
 
 
-@cute.jit
-def _await_weights(block: cutlass.Constexpr, tile: Int32, outputs: Outputs) -> Outputs:
-    stage, phase = sync.ring_place(tile, block.stages)
-    sync.await_phase(block.scored[stage], phase)
-    if memory.load(Int32, block.sRescaled[tile & (block.buffers - 1)]) != 0:
-        outputs = _decayed(block, tile & (block.buffers - 1), outputs)
-    return outputs
-
-
-def _add_tile(block: Block, tile: Int32, stage: Int32, warp: Int32, outputs: Outputs) -> Outputs:
-    values = block.products.prepare(block.tokens.values(block.sTokens[stage], warp))
-    outputs, buffer = _await_weights(block, tile, outputs), tile & (block.buffers - 1)
+def _add_tile(block: Block, stage: Int32, buffer: Int32, warp: Int32, outputs: Outputs) -> Outputs:
     ratios = block.tokens.value_ratios(block.sRatios[buffer], warp)
-    return block.products.add_values(values, ratios, block.sP[buffer], outputs)
+    return block.products.add_values(block.tokens.values(block.sTokens[stage], warp), ratios, block.sP[buffer], outputs)
 
 
 @cute.jit
 def accumulate(block: cutlass.Constexpr, work: Work, warp: Int32) -> Outputs:
     outputs = [[Float32(0)] * (block.heads // 2) for _ in range(4)]
     for tile in cutlass.range(work.tiles, unroll=1):
-        stage, phase = sync.ring_place(tile, block.stages)
+        (stage, phase), buffer = sync.ring_place(tile, block.stages), tile & (block.buffers - 1)
         sync.await_phase(block.full[stage], phase)
-        if any_picked(block, stage):
-            outputs = _add_tile(block, tile, stage, warp, outputs)
-        else:
-            sync.await_phase(block.scored[stage], phase)
+        occupied = any_picked(block, stage)
+        sync.await_phase(block.scored[stage], phase)
+        if occupied:
+            if memory.load(Int32, block.sRescaled[buffer]) != 0:
+                outputs = _decayed(block, buffer, outputs)
+            outputs = _add_tile(block, stage, buffer, warp, outputs)
         sync.arrive_for_warp(block.empty[stage])
     return outputs
 
@@ -71,10 +64,16 @@ def write_result(block: Block, work: Work, warp: Int32, outputs: Outputs, mOut: 
 
 def write_partial(block: Block, work: Work, warp: Int32, outputs: Outputs, mPartials: cute.Tensor) -> None:
     """This split's record for each head. There are records for the heads that pad the block too."""
-    records = address(mPartials, work.row, work.first_head, cute.arch.block_idx()[1] * PARTIAL_FLOATS)
-    head_bytes, place = 4 * Int32(mPartials.stride[1]), 4 * (64 * warp + 2 * block.tokens.output_dimension())
+    largest = ptx.tree(ptx.fmax, [ptx.fabs(item) for part in outputs for item in part])
+    # The barrier in `final_statistics` completes the maximum.
+    share_exponent(block.sOutputExponent[0], ptx.where(largest < math.inf, largest.bitcast(Int32) >> 23, 0))
+    records = address(mPartials, work.row, work.first_head, cute.arch.block_idx()[1] * RECORD_BYTES)
+    head_bytes, place = Int32(mPartials.stride[1]), 2 * (64 * warp + 4 * block.tokens.output_dimension())
+    own_head = cutlass.min(32 * warp + sync.lane_index(), block.heads - 1)
+    peak, total = final_statistics(block, own_head)
+    factor = to_f16_range(block.sOutputExponent[0])
     for head, values in _by_head(block, outputs):
-        for half in (0, 1):
-            memory.store(records + Int64(head * head_bytes + place) + 128 * half, *values[4 * half :][:4])
-    head = cutlass.min(32 * warp + sync.lane_index(), block.heads - 1)
-    memory.store_if(warp < 2, records + Int64(head * head_bytes) + 4 * LATENT_DIM, *final_statistics(block, head))
+        pairs = [ptx.pack("f16", values[i] * factor, values[i + 1] * factor) for i in range(0, len(values), 2)]
+        memory.store(records + Int64(head * head_bytes + place), *pairs)
+    statistics = peak, total, ptx.reciprocal(factor), 0.0
+    memory.store_if(warp < 2, records + Int64(own_head * head_bytes) + 2 * LATENT_DIM, *statistics)

@@ -17,7 +17,8 @@ from dsa_plugin.cute.sync import WARP, WARPGROUP
 from dsa_plugin.formats.index_cache import INDEX_DIM, SCALE_BYTES, TOKEN_BYTES
 from dsa_plugin.logits.hopper.share import TILE, Batch, block_share, tile_count
 
-STAGES = 8
+# Enough to saturate memory. With more, the queries and the first tiles queue behind the rest.
+STAGES = 6
 SCORERS = 2
 MAX_COLUMNS = 256
 _SHORT_FLOATS = {"bfloat16": "bf16", "float16": "f16"}
@@ -91,13 +92,14 @@ class PagedLogits:
     def walk(self, batch: Batch, visit: cutlass.Constexpr, context: tuple[Any, ...]) -> None:
         """Visit each run of this block's tiles that lies in one request. `step` numbers the block's tiles."""
         sync.await_earlier_kernels()
-        request, first_tile, total = block_share(batch)
+        request, first_tile, tiles, total = block_share(batch)
         step = Int32(0)
         while step < total:
-            count = cutlass.min(tile_count(batch, request) - first_tile, total - step)
+            count = cutlass.min(tiles - first_tile, total - step)
             if count > 0:
                 visit(*context, request, first_tile, step, count)
             request, first_tile, step = request + 1, Int32(0), step + count
+            tiles = tile_count(batch, request)
 
     def pages_of(self, mCache: cute.Tensor, mTable: cute.Tensor, request: Int32, tile: Int32) -> list[Int32]:
         """Entries past a request's length may be anything, so they are held inside the table and the cache."""

@@ -30,24 +30,26 @@ def tile_count(batch: Batch, request: Int32) -> Int32:
 
 
 @cute.jit
-def block_share(batch: Batch) -> tuple[Int32, Int32, Int32]:
-    """Of all requests' tiles end to end: this block's first request, its first tile there, and its number of tiles."""
+def block_share(batch: Batch) -> tuple[Int32, Int32, Int32, Int32]:
+    """This block's run of all requests' tiles end to end.
+
+    Returns its first request, its first tile there, that request's number of tiles, and the run's.
+    """
     lane, block, blocks = sync.lane_index(), cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
-    total = Int32(0)
-    for first in cutlass.range(0, batch.mLengths.shape[0], 2 * sync.WARP, unroll=1):
+    tiles = tile_count(batch, lane)
+    total = tiles + tile_count(batch, sync.WARP + lane)
+    for first in cutlass.range(2 * sync.WARP, batch.mLengths.shape[0], 2 * sync.WARP, unroll=1):
         total += tile_count(batch, first + lane) + tile_count(batch, first + sync.WARP + lane)
-    total = sync.warp_reduce("add.s32", total)
+    through, total = sync.warp_prefix_sum(tiles), sync.warp_reduce("add.s32", total)
     even = ptx.divide(total, blocks)
     extra = total - even * blocks
-    count = even + Int32(block < extra)
+    count, start = even + Int32(block < extra), block * even + cutlass.min(block, extra)
 
-    request, skip = Int32(0), block * even + cutlass.min(block, extra)
-    searching = count > 0
-    while searching:
+    request, passed = Int32(0), ptx.popcount(sync.ballot(through <= start))
+    while (passed == sync.WARP) & (count > 0):
+        request += sync.WARP
         tiles = tile_count(batch, request + lane)
-        passed = sync.warp_prefix_sum(tiles) <= skip
-        skip -= sync.warp_reduce("add.s32", ptx.where(passed, tiles, 0))
-        lanes = ptx.popcount(sync.ballot(passed))
-        request += lanes
-        searching = lanes == sync.WARP
-    return request, skip, count
+        through = cute.arch.shuffle_sync(through, sync.WARP - 1) + sync.warp_prefix_sum(tiles)
+        passed = ptx.popcount(sync.ballot(through <= start))
+    before, tiles = (cute.arch.shuffle_sync(value, passed) for value in (through - tiles, tiles))
+    return request + passed, start - before, tiles, count

@@ -8,16 +8,21 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.sync import WARP
+from dsa_plugin.topk.hopper import SAMPLE_JITTER
 from dsa_plugin.topk.hopper.layout import BINNING, BINS, CAPACITY, FLOOR
 
 _SAMPLES_PER_LANE = 8
 
 
 def _sample(row: Int64, length: Int32) -> list[Float32]:
-    """Evenly spaced. Each lane has one from each eighth of the row, and the lanes start in different eighths."""
+    """One from each 256th of the row, at an irregular place in it so that periodic scores do not alias.
+
+    Each lane has one from each eighth of the row, and the lanes start in different eighths.
+    """
     lane = sync.lane_index()
-    places = [WARP * ((lane + i) & (_SAMPLES_PER_LANE - 1)) + lane for i in range(_SAMPLES_PER_LANE)]
-    addresses = [row + Int64(4 * (((2 * place + 1) * length) >> 9)) for place in places]
+    parts = [WARP * ((lane + i) & (_SAMPLES_PER_LANE - 1)) + lane for i in range(_SAMPLES_PER_LANE)]
+    fractions = [(part << 24) | (part * SAMPLE_JITTER & 0xFFFFFF) for part in parts]
+    addresses = [row + Int64(4 * ptx.compute("mul.hi.u32 $0, $1, $2;", Int32, f, length)) for f in fractions]
     sync.await_earlier_kernels()
     return [memory.load(Float32, at) for at in addresses]
 

@@ -20,7 +20,7 @@ from dsa_plugin.topk.hopper.settle import settle
 from dsa_plugin.topk.hopper.team import Team
 
 # One block is done with a row this short before a cluster has exchanged its histograms.
-SOLO_LENGTH = 20 * THREADS
+SOLO_LENGTH = 12 * THREADS
 _SAMPLING_WARP = layout.WARPS - 2
 
 
@@ -44,7 +44,7 @@ def _pick_all(length: Int32, k: Int32, table: Int64 | None, page_bits: Int32, of
 
 @cute.jit
 def _select(team: Team, scores: Int64, share: Int32, streamed: Boolean, k: Int32) -> tuple[Int32, Int32]:
-    """Fill this block's part of PICKS, and return where it starts and ends."""
+    """Fill this block's part of PICKS, and return where it starts and ends. A floor or a bound of NaN is none."""
     count, floor = ptx.where(streamed, 0, share), Float32(math.nan)
     candidates.start_fill(scores, count)
     if streamed:
@@ -60,7 +60,7 @@ def _select(team: Team, scores: Int64, share: Int32, streamed: Boolean, k: Int32
         candidates.pad(count)
         candidates.await_fill()
         selectors, run = Team(ptx.where(going, 1, team.size), ptx.where(going, 0, team.member)), own_run(count)
-        verdict, starved = narrow(selectors, run, k, ~going & (floor == floor))
+        verdict, starved = narrow(selectors, run, k, ~going & (floor >= -math.inf))
         if starved:
             teams.sync_team(team)
             cursor, count, floor, bound, going = Int32(0), Int32(0), Float32(math.nan), Float32(math.nan), Boolean(True)
