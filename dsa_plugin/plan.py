@@ -80,5 +80,8 @@ def make_plan(config: DSAConfig, shape: ModelShape, device: torch.device | str) 
 
 
 def stock_attention_is_faster(shape: ModelShape, rows: int) -> bool:
-    """Whether SGLang's own kernel was measured to be faster for this many query rows."""
-    return shape.kv_format == "bf16" and shape.heads > 64 and rows > 33
+    """Whether to leave this many query rows to SGLang's kernel.
+
+    On an H100, FlashAttention-3 is ahead at most row counts past these limits; FlashMLA, for FP8, at none.
+    """
+    return shape.kv_format == "bf16" and ((shape.heads > 64 and rows > 48) or (shape.heads > 32 and rows > 170))

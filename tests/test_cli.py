@@ -61,6 +61,11 @@ def test_floors():
     assert floors["v32-dp/n4/64x131072"] == pytest.approx(558.2, rel=1e-3)  # bound by the tensor cores
 
 
+def test_the_floor_reads_a_short_context_once_for_all_draft_tokens():
+    short = SCOREBOARD[0]._replace(batch=64, context=2048)
+    assert short._replace(next_n=4).floor_us("fp8") < 1.1 * short.floor_us("fp8")
+
+
 def test_random_cases_are_repeatable_and_fit_the_pools():
     cases = random_cases(200, seed=1)
     assert cases == random_cases(200, seed=1) != random_cases(200, seed=2)

@@ -11,7 +11,7 @@ from dsa_plugin import DSAConfig
 from dsa_plugin.attention import cute_dsl as attention
 from dsa_plugin.lengths import row_lengths
 from dsa_plugin.logits.expansion import plan_expansion
-from dsa_plugin.plan import ModelShape, make_plan
+from dsa_plugin.plan import ModelShape, make_plan, stock_attention_is_faster
 from dsa_plugin.topk.cute_dsl import cluster_size
 
 
@@ -55,6 +55,21 @@ def test_a_plan_lists_only_its_models_kernels(monkeypatch):
     assert parameters["logits"] == [(32, 1, 64, "float32"), (32, 3, 64, "float32")]
     assert not parameters["topk"]
     assert {variant[:2] for variant in parameters["attention"] if len(variant) > 1} == {("fp8", 8)}
+
+
+@pytest.mark.parametrize(
+    ("kv_format", "heads", "rows", "stock"),
+    [
+        ("bf16", 128, 48, False),
+        ("bf16", 128, 64, True),
+        ("bf16", 64, 128, False),
+        ("bf16", 64, 200, True),
+        ("bf16", 32, 400, False),
+        ("fp8", 128, 400, False),
+    ],
+)
+def test_only_wide_bf16_attention_is_left_to_stock(kv_format, heads, rows, stock):
+    assert stock_attention_is_faster(ModelShape(64, heads, kv_format=kv_format), rows) == stock
 
 
 @pytest.mark.parametrize("next_n", range(1, 9))

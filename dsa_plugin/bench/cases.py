@@ -55,7 +55,8 @@ class Case(NamedTuple):
         keys, picks = sum(self.lengths), self.next_n * sum(min(length, TOP_K) for length in self.lengths)
         logits_flops = 2 * keys * self.next_n * self.index_heads * index_cache.INDEX_DIM
         head_values = kv_cache.QK_DIM + kv_cache.LATENT_DIM
-        attention_bytes = picks * kv_cache.TOKEN_BYTES[kv_format] + 2 * self.rows * self.heads * head_values
+        distinct_picks = sum(min(length, self.next_n * TOP_K) for length in self.lengths)
+        attention_bytes = distinct_picks * kv_cache.TOKEN_BYTES[kv_format] + 2 * self.rows * self.heads * head_values
         logits = max(
             (keys + self.rows * self.index_heads) * index_cache.TOKEN_BYTES / _BYTES, logits_flops / _FP8_FLOPS
         )
