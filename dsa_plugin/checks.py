@@ -69,6 +69,11 @@ class Checks:
     def one_of(self, name: str, value: object, choices: Sequence[object]) -> None:
         self.require(value in choices, f"{name} is {value}, expected {' or '.join(map(str, choices))}")
 
+    def integers(self, name: str, tensor: TensorMeta, count: int | str) -> None:
+        """A vector of int32 or int64, such as slots."""
+        self.one_of(f"{name}.dtype", tensor.dtype, (torch.int32, torch.int64))
+        self.tensor(name, tensor, tensor.dtype, (count,))
+
     def tensor(
         self,
         name: str,

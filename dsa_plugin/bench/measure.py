@@ -16,8 +16,8 @@ from dsa_plugin.bench.timing import graph_microseconds
 from dsa_plugin.bench.workload import SOFTMAX_SCALE, Layer, Pools, Workload
 
 OURS = "ours"
-# Each peer column, and ours on the same KV format.
-COMPARISONS = {"stock_fp8": "ours_fp8", "best_fp8": "ours_fp8", "stock_bf16": "ours_bf16"}
+# Each peer column, and the KV format on which ours is compared with it.
+COMPARISONS = {"stock_fp8": "fp8", "best_fp8": "fp8", "stock_bf16": "bf16"}
 # Far above any rounding, far below the error of wrong picks: no time is reported for a kernel that is off by more.
 _MAX_ERROR = 0.02
 
@@ -30,7 +30,7 @@ class Result:
     missing_peers: dict[str, str] = field(default_factory=dict)
 
     def speedup(self, peer: str) -> float | None:
-        return self.chains_us[peer] / self.chains_us[COMPARISONS[peer]] if peer in self.chains_us else None
+        return self.chains_us[peer] / self.chains_us[f"ours_{COMPARISONS[peer]}"] if peer in self.chains_us else None
 
     def as_json(self) -> dict[str, Any]:
         return {

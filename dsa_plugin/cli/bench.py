@@ -14,19 +14,19 @@ from rich.table import Table
 from dsa_plugin.backends import hopper_refusal
 from dsa_plugin.bench.cases import SCOREBOARD, random_cases
 from dsa_plugin.bench.edges import measure_edges
-from dsa_plugin.bench.measure import Result, environment, mean_speedups, measure
+from dsa_plugin.bench.measure import COMPARISONS, Result, environment, mean_speedups, measure
 from dsa_plugin.bench.workload import Pools
-
-_PEERS = {"fp8": ("stock_fp8", "best_fp8"), "bf16": ("stock_bf16",)}
+from dsa_plugin.formats.kv_cache import TOKEN_BYTES
 
 
 def _table(kv_format: str, results: list[Result]) -> Table:
+    peers = [peer for peer, compared_on in COMPARISONS.items() if compared_on == kv_format]
     table = Table("case", title=f"{kv_format} KV, microseconds a layer", box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("ours", "H100 floor", *_PEERS[kv_format]):
+    for heading in ("ours", "H100 floor", *peers):
         table.add_column(heading, justify="right")
     for result in results:
         times = result.chains_us
-        rivals = [f"{times[p]:.1f} {result.speedup(p):.2f}x" if p in times else "-" for p in _PEERS[kv_format]]
+        rivals = [f"{times[p]:.1f} {result.speedup(p):.2f}x" if p in times else "-" for p in peers]
         ours, floor = times[f"ours_{kv_format}"], result.case.floor_us(kv_format)
         table.add_row(result.case.name, f"{ours:.1f}", f"{floor:.1f}", *rivals)
     return table
@@ -39,7 +39,7 @@ def _save(json_file: Path | None, document: dict[str, object]) -> None:
 
 def report(results: list[Result], setting: dict[str, str], json_file: Path | None) -> None:
     console = Console(markup=False, highlight=False)
-    for kv_format in _PEERS:
+    for kv_format in TOKEN_BYTES:
         console.print(_table(kv_format, results))
     groups = {"all": results, "tp8": [result for result in results if result.case.model.endswith("tp8")]}
     means = {name: mean_speedups(group) for name, group in groups.items() if group}
@@ -73,7 +73,7 @@ def bench(
         Path | None, typer.Option("--json", dir_okay=False, help="Also write the results here.")
     ] = None,
 ) -> None:
-    """Time the decode scoreboard beside the public kernels that are installed. Needs 30 GB of a Hopper GPU."""
+    """Time the decode scoreboard beside the installed public kernels. Fills 20 GB of caches on a Hopper GPU."""
     cases = [case for case in random_cases(random, seed) or SCOREBOARD if match in case.name]
     if not cases:
         raise typer.BadParameter(f"no case's name contains {match!r}; they look like {SCOREBOARD[0].name}")

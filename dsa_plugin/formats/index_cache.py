@@ -35,8 +35,7 @@ def write_index_keys(kv_cache: torch.Tensor, slots: torch.Tensor, keys: torch.Te
     """Quantize `keys` `[T, 128]` into `slots` `[T]`. A negative slot is skipped."""
     with Checks("write_index_keys", kv_cache.device) as checks:
         check_index_cache(checks, meta(kv_cache))
-        checks.one_of("slots.dtype", slots.dtype, (torch.int32, torch.int64))
-        checks.tensor("slots", meta(slots), slots.dtype, ("T",))
+        checks.integers("slots", meta(slots), "T")
         checks.tensor("keys", meta(keys), keys.dtype, (meta(slots).size(0, 1, "T"), INDEX_DIM))
     for plane, part in zip(_planes(kv_cache), quantize(keys, MIN_AMAX), strict=True):
         scatter_tokens(plane, slots, part.contiguous().view(torch.uint8))

@@ -47,8 +47,7 @@ def write_kv(kv_cache: torch.Tensor, slots: torch.Tensor, tokens: torch.Tensor) 
     """Store `tokens` `[T, 576]` in `slots` `[T]`, in the cache's format. A negative slot is skipped."""
     with Checks("write_kv", kv_cache.device) as checks:
         check_kv_cache(checks, meta(kv_cache))
-        checks.one_of("slots.dtype", slots.dtype, (torch.int32, torch.int64))
-        checks.tensor("slots", meta(slots), slots.dtype, ("T",))
+        checks.integers("slots", meta(slots), "T")
         checks.tensor("tokens", meta(tokens), tokens.dtype, (meta(slots).size(0, 1, "T"), QK_DIM))
     if kv_format_of(kv_cache.dtype) == "fp8":
         codes, scales = quantize(tokens[:, :LATENT_DIM].unflatten(1, (SCALE_GROUPS, SCALE_GROUP)), _MIN_AMAX)

@@ -20,11 +20,6 @@ def choose_backend(requested: str, problem: PrologueProblem) -> PrologueBackend:
     return choose("prologue", BACKENDS, requested, problem)
 
 
-def _check_integers(checks: Checks, name: str, tensor: TensorMeta, rows: int | str) -> None:
-    checks.one_of(f"{name}.dtype", tensor.dtype, (torch.int32, torch.int64))
-    checks.tensor(name, tensor, tensor.dtype, (rows,))
-
-
 @functools.lru_cache(maxsize=4096)
 def _check_index(inputs: tuple[TensorMeta, ...], kv_cache: TensorMeta, backend: str) -> PrologueBackend:
     q, keys, gates, positions, cos_sin, slots = inputs
@@ -34,11 +29,11 @@ def _check_index(inputs: tuple[TensorMeta, ...], kv_cache: TensorMeta, backend: 
         checks.require(heads != 0, "q has no heads, expected at least one")
         checks.tensor("keys", keys, torch.bfloat16, (rows, INDEX_DIM), dense_dims=2, vectors=True)
         checks.tensor("gates", gates, torch.float32, (rows, heads), dense_dims=2)
-        _check_integers(checks, "positions", positions, rows)
+        checks.integers("positions", positions, rows)
         checks.tensor("cos_sin", cos_sin, torch.float32, ("positions", INDEX_ROPE_DIM), dense_dims=2, vectors=True)
         checks.require(0 not in cos_sin.shape, "cos_sin is empty, expected at least one position")
         check_index_cache(checks, kv_cache)
-        _check_integers(checks, "slots", slots, rows)
+        checks.integers("slots", slots, rows)
     return choose_backend(backend, PrologueProblem(q.device))
 
 
@@ -86,7 +81,7 @@ def _check_kv(
     with Checks("store_fp8_kv", kv_cache.device) as checks:
         checks.require(kv_cache.dtype.itemsize == 1, f"kv_cache.dtype is {kv_cache.dtype}, expected torch.uint8")
         check_kv_cache(checks, kv_cache)
-        _check_integers(checks, "slots", slots, rows)
+        checks.integers("slots", slots, rows)
         checks.tensor("latent", latent, torch.bfloat16, (rows, LATENT_DIM), dense_dims=1)
         checks.tensor("rope", rope, torch.bfloat16, (rows, ROPE_DIM), dense_dims=1)
         checks.require(reserved_slots >= 0, f"reserved_slots is {reserved_slots}, expected 0 or more")
