@@ -2,12 +2,19 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import torch
 
 logger = logging.getLogger(__name__)
+
+
+class Caveat(str):
+    """A refusal that holds only under `auto`: the backend serves the problem for a caller who names it."""
+
+
+NOT_RUN = Caveat("has not run on such a GPU yet, so it serves only when named")
 
 
 class Backend(Protocol):
@@ -21,22 +28,32 @@ class Backend(Protocol):
 AnyBackend = TypeVar("AnyBackend", bound=Backend)
 
 
-def choose(stage: str, backends: Sequence[AnyBackend], requested: str, problem: Any) -> AnyBackend:
-    """`backends` are in order of preference, and end with the reference, which serves everything."""
+def choose(
+    stage: str, backends: Sequence[AnyBackend], requested: str, problem: Any, faults: Mapping[str, str] | None = None
+) -> AnyBackend:
+    """`backends` are in order of preference, and end with the reference, which serves everything.
+
+    `faults` says, by name, why a backend may not be used although it takes the problem.
+    """
     names = [backend.NAME for backend in backends]
     if requested not in ("auto", *names):
         raise ValueError(f"unknown {stage} backend {requested!r}: expected one of auto, {', '.join(names)}")
     refusals: dict[str, str] = {}
     for backend in backends:
         if requested in ("auto", backend.NAME):
-            reason = backend.refusal(problem)
-            if reason is None:
+            reason = objection(backend, problem, faults)
+            if reason is None or (isinstance(reason, Caveat) and requested != "auto"):
                 if backend is backends[-1] and refusals and problem.device.type == "cuda":
                     _warn_of_reference(stage, "; ".join(f"{name} {why}" for name, why in refusals.items()))
                 return backend
             refusals[backend.NAME] = reason
-    able = next(backend.NAME for backend in backends if backend.refusal(problem) is None)
+    reasons = {backend.NAME: objection(backend, problem, faults) for backend in backends}
+    able = next(name for name, reason in reasons.items() if reason is None or isinstance(reason, Caveat))
     raise ValueError(f"{stage} backend {requested} {refusals[requested]}; {able} can serve this call")
+
+
+def objection(backend: Backend, problem: Any, faults: Mapping[str, str] | None) -> str | None:
+    return (faults or {}).get(backend.NAME) or backend.refusal(problem)
 
 
 @functools.cache
@@ -44,14 +61,22 @@ def _warn_of_reference(stage: str, reasons: str) -> None:
     logger.warning("%s runs on the slow torch reference: %s", stage, reasons)
 
 
+def capability(device: torch.device) -> tuple[int, int] | None:
+    """Of an NVIDIA GPU. Under ROCm, AMD's GPUs pose as `cuda` devices with capabilities of their own."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else None
+
+
+def gpu_refusal(device: torch.device, wanted: str, serves: Callable[[tuple[int, int]], bool]) -> str | None:
+    if (found := capability(device)) is None:
+        return f"needs {wanted}, not {'an AMD GPU' if device.type == 'cuda' else device.type}"
+    return None if serves(found) else f"needs {wanted}, not compute capability {found[0]}.{found[1]}"
+
+
 def hopper_refusal(device: torch.device) -> str | None:
-    if device.type != "cuda":
-        return f"needs a Hopper GPU, not {device.type}"
-    major, minor = torch.cuda.get_device_capability(device)
-    return None if major == 9 else f"needs a Hopper GPU (compute capability 9.0), not {major}.{minor}"
+    return gpu_refusal(device, "a Hopper GPU", lambda found: found[0] == 9)
 
 
-def choice_refusal(what: str, value: int, served: Sequence[int]) -> str | None:
+def choice_refusal(what: str, value: object, served: Sequence[object]) -> str | None:
     return None if value in served else f"takes {what} {', '.join(map(str, served))}, not {value}"
 
 

@@ -14,7 +14,7 @@ def _setting(default: Any, kind: type, help: str, choices: tuple[str, ...] = ())
     return field(default=default, metadata={"type": kind, "help": help} | ({"choices": choices} if choices else {}))
 
 
-def _variable(setting: Field[Any]) -> str:
+def variable(setting: Field[Any]) -> str:
     return ENV_PREFIX + setting.name.upper()
 
 
@@ -44,7 +44,7 @@ class DSAConfig:
     use_cute_dsl_indexer_logits: bool | None = _setting(
         None, bool, "Alias: true sets the logits backend to cute_dsl, false to deep_gemm."
     )
-    index_format: str = _setting("fp8", str, "Format of the indexer's key cache.", ("fp8",))
+    index_format: str = _setting("fp8", str, "Format of the indexer's key cache.", ("fp8", "mxfp4"))
     max_native_next_n: int | None = _setting(
         None, int, "Most draft tokens scored in one pass over the keys. Default: the backend's limit."
     )
@@ -69,7 +69,7 @@ class DSAConfig:
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str] = os.environ) -> Self:
-        settings = {_variable(setting): setting for setting in fields(cls)}
+        settings = {variable(setting): setting for setting in fields(cls)}
         known = [*settings, CACHE_DIR_VARIABLE]
         if unknown := [name for name in environ if name.startswith(ENV_PREFIX) and name not in known]:
             raise ValueError(f"unknown variable {', '.join(unknown)}: expected one of {', '.join(known)}")
@@ -77,5 +77,5 @@ class DSAConfig:
 
     def to_env(self) -> dict[str, str]:
         """Every variable, an unset field as an empty one, so that the result overrides an older environment."""
-        values = {_variable(setting): getattr(self, setting.name) for setting in fields(self)}
+        values = {variable(setting): getattr(self, setting.name) for setting in fields(self)}
         return {name: "" if value is None else str(value).lower() for name, value in values.items()}

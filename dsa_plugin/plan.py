@@ -1,12 +1,15 @@
 """From a config and a model's shapes to the backend of each stage, chosen once at start-up."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
 from dsa_plugin.attention import cute_dsl as cute_attention
 from dsa_plugin.attention import op as attention_op
 from dsa_plugin.attention.interface import AttentionProblem
+from dsa_plugin.backends import capability, choose
 from dsa_plugin.checks import MAX_K, Checks
 from dsa_plugin.config import DSAConfig
 from dsa_plugin.cute.cache import Kernel, load_all
@@ -19,10 +22,13 @@ from dsa_plugin.topk import cute_dsl as cute_topk
 from dsa_plugin.topk import op as topk_op
 from dsa_plugin.topk.interface import TopkProblem
 
+# By stage and then by backend: why a backend that takes the problem may not be used.
+Faults = Mapping[str, Mapping[str, str]]
+
 
 @dataclass(frozen=True)
 class ModelShape:
-    """What one rank sees of a model."""
+    """What one rank sees of a model. With `prefill`, selection also takes ragged batches."""
 
     index_heads: int
     heads: int
@@ -30,6 +36,7 @@ class ModelShape:
     kv_format: str = "fp8"
     next_ns: tuple[int, ...] = (1,)
     page_size: int = 64
+    prefill: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,13 +47,28 @@ class Plan:
     attention_backend: str
     use_pdl: bool
     max_native_next_n: int
+    index_format: str = "fp8"
+    # The rows that a ragged selection scores together, if the model needs one.
+    prefill_next_n: int | None = None
+
+    @property
+    def backends(self) -> dict[str, str]:
+        return {"logits": self.logits_backend, "top-k": self.topk_backend, "attention": self.attention_backend}
+
+    @property
+    def native_next_ns(self) -> list[int]:
+        """Every `next_n` that the logits backend will be given."""
+        natives = {plan_expansion(n, self.max_native_next_n).native for n in (1, *self.shape.next_ns)}
+        return sorted(natives | {self.prefill_next_n or 1})
 
     def kernels(self) -> list[Kernel]:
         """Every CuTe DSL kernel that the model can need, at any batch size and length."""
         shape, needed = self.shape, []
-        if self.logits_backend == cute_logits.NAME:
-            natives = sorted({plan_expansion(n, self.max_native_next_n).native for n in (1, *shape.next_ns)})
-            needed += [cute_logits.kernel(shape.index_heads, n, shape.page_size, torch.float32) for n in natives]
+        # An engine may have put its own kernel under this name.
+        if schedule.BACKENDS[self.logits_backend] is cute_logits:
+            needed += [
+                cute_logits.kernel(shape.index_heads, n, shape.page_size, torch.float32) for n in self.native_next_ns
+            ]
         if self.topk_backend == cute_topk.NAME:
             meanings = (True, False), (False, False), (False, True)
             needed += [cute_topk.kernel(paged, False, has_offsets) for paged, has_offsets in meanings]
@@ -58,24 +80,44 @@ class Plan:
         load_all(self.kernels())
 
 
-def make_plan(config: DSAConfig, shape: ModelShape, device: torch.device | str) -> Plan:
+class Stage(NamedTuple):
+    backends: Sequence[Any]
+    requested: str
+    problem: Any
+
+
+def stages(config: DSAConfig, shape: ModelShape, device: torch.device) -> dict[str, Stage]:
+    logits = LogitsProblem(device, shape.index_heads, shape.page_size, config.index_format)
+    attention = AttentionProblem(device, shape.kv_format, shape.heads, shape.top_k)
+    return {
+        "logits": Stage(list(schedule.BACKENDS.values()), config.logits_backend, logits),
+        "top-k": Stage(topk_op.BACKENDS, config.topk_backend, TopkProblem(device, shape.page_size, shape.top_k)),
+        "attention": Stage(attention_op.BACKENDS, config.attention_backend, attention),
+    }
+
+
+def make_plan(config: DSAConfig, shape: ModelShape, device: torch.device | str, faults: Faults | None = None) -> Plan:
     device = torch.device(device)
     with Checks("make_plan", device) as checks:
         checks.within("top_k", shape.top_k, 1, MAX_K)
         checks.one_of("kv_format", shape.kv_format, list(TOKEN_BYTES))
         for next_n in shape.next_ns:
             checks.within("next_n", next_n, 1, schedule.MAX_NEXT_N)
-    logits = schedule.choose_backend(config.logits_backend, LogitsProblem(device, shape.index_heads, shape.page_size))
-    has_pdl = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    needs = stages(config, shape, device)
+    logits, topk, attention = (choose(name, *stage, (faults or {}).get(name)) for name, stage in needs.items())
+    has_pdl = (capability(device) or (0, 0)) >= (9, 0)
     if config.use_pdl and not has_pdl:
         raise ValueError("use_pdl needs a GPU of compute capability 9.0 or later")
+    limit = logits.max_next_n(needs["logits"].problem)
     return Plan(
         shape,
         logits.NAME,
-        topk_op.choose_backend(config.topk_backend, TopkProblem(device, shape.page_size)).NAME,
-        attention_op.choose_backend(config.attention_backend, AttentionProblem(device)).NAME,
+        topk.NAME,
+        attention.NAME,
         has_pdl if config.use_pdl is None else config.use_pdl,
-        min(logits.MAX_NEXT_N, config.max_native_next_n or logits.MAX_NEXT_N),
+        min(limit, config.max_native_next_n or limit),
+        config.index_format,
+        limit if shape.prefill else None,
     )
 
 

@@ -98,7 +98,7 @@ def test_other_gpus_get_the_reference_and_a_warning(monkeypatch, caplog, capabil
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     assert choose_backend("auto", LogitsProblem(torch.device("cuda"), 32, 64)).NAME == "torch"
     assert (
-        "slow torch reference: cute_dsl needs a Hopper GPU (compute capability 9.0), not {}.{}".format(*capability)
+        "slow torch reference: cute_dsl needs a Hopper GPU, not compute capability {}.{}".format(*capability)
         in caplog.text
     )
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dsa_plugin
-from dsa_plugin.formats.index_cache import read_index_pages
+from dsa_plugin.formats.index_cache import index_planes, read_index_pages
 from dsa_plugin.formats.kv_cache import read_kv
 
 slot_lists = st.lists(st.integers(-40, 255), unique=True, max_size=30)
@@ -39,12 +39,10 @@ def test_index_keys_round_trip_and_touch_only_their_slots(slots, page_size, expo
     cache = dsa_plugin.new_index_cache(256 // page_size, page_size).fill_(7)
     slots, keys = torch.tensor(slots, dtype=torch.int32), torch.randn(len(slots), 128) * 2.0**exponent
     dsa_plugin.write_index_keys(cache, slots, keys)
-    codes, scales = read_index_pages(cache, torch.arange(len(cache)))
     written = slots[slots >= 0]
-    assert_within_e4m3_rounding((codes.float() * scales[:, None])[written], keys[slots >= 0])
+    assert_within_e4m3_rounding(read_index_pages(cache, torch.arange(len(cache)))[written], keys[slots >= 0])
     untouched = ~torch.isin(torch.arange(256), written)
-    assert (codes.view(torch.uint8)[untouched] == 7).all()
-    assert (scales.view(torch.int32)[untouched] == 0x07070707).all()
+    assert all((plane.flatten(0, 1)[untouched] == 7).all() for plane in index_planes(cache))
 
 
 @given(slots=slot_lists, kv_format=st.sampled_from(["fp8", "bf16"]), exponent=st.integers(-30, 30))

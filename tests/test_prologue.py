@@ -10,7 +10,7 @@ import torch
 from prologue_inputs import POSITIONS, index_inputs, kv_inputs, poisoned, same_bytes
 
 import dsa_plugin
-from dsa_plugin.formats.index_cache import read_index_pages
+from dsa_plugin.formats.index_cache import index_planes, read_index_pages
 from dsa_plugin.formats.kv_cache import read_kv
 from dsa_plugin.prologue import triton_backend
 
@@ -78,9 +78,9 @@ def test_index_agrees_with_transformers_and_a_hadamard_matrix(on, interleaved):
     hadamard = [[(-1) ** (row & column).bit_count() for column in range(128)] for row in range(128)]
     expected = vectors[0] @ vectors.new_tensor(hadamard) / 128**0.5
 
-    keys, key_scales = read_index_pages(cache, slots[:1])
+    keys = read_index_pages(cache, slots[:1])
     q_scales = weights / inputs["gates"] * (128 * 4) ** 0.5
-    actual = torch.cat([codes.double() * q_scales[..., None], (keys.double() * key_scales[:, None])[:3, None]], dim=1)
+    actual = torch.cat([codes.double() * q_scales[..., None], keys[:3, None]], dim=1)
     # Half an e4m3 step, and two roundings to bf16.
     torch.testing.assert_close(actual, expected, rtol=2**-4, atol=0.02)
     torch.testing.assert_close(q_scales.log2(), q_scales.log2().round())
@@ -105,7 +105,7 @@ def test_index_writes_the_references_bytes_and_skips_slots_outside_the_cache(on,
     assert all(same_bytes(ours.cpu(), theirs) for ours, theirs in zip(actual, expected, strict=True))
     assert torch.equal(pool[1::2].cpu(), expected_cache)
     assert pool[::2].eq(0xA5).all()
-    _, scales = read_index_pages(expected_cache, torch.arange(3))
+    scales = index_planes(expected_cache)[1].view(torch.float32).flatten()
     assert (scales > 0).nonzero().flatten().tolist() == sorted({*inputs["slots"].tolist()} - {-1, 192})
 
 

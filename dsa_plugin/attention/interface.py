@@ -9,6 +9,9 @@ from dsa_plugin.backends import Backend
 
 class AttentionProblem(NamedTuple):
     device: torch.device
+    kv_format: str
+    heads: int
+    k: int
 
 
 class AttentionBackend(Backend, Protocol):

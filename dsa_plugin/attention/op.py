@@ -8,7 +8,7 @@ from dsa_plugin.attention import cute_dsl, reference
 from dsa_plugin.attention.interface import AttentionBackend, AttentionProblem
 from dsa_plugin.backends import choose
 from dsa_plugin.checks import MAX_K, Checks, TensorMeta, meta, optional_meta
-from dsa_plugin.formats.kv_cache import LATENT_DIM, QK_DIM, ROPE_DIM, check_kv_cache
+from dsa_plugin.formats.kv_cache import LATENT_DIM, QK_DIM, ROPE_DIM, check_kv_cache, kv_format_of
 from dsa_plugin.registration import custom_op
 
 BACKENDS: list[AttentionBackend] = [cute_dsl, reference]
@@ -31,7 +31,7 @@ def _prepare(
         checks.tensor("indices", indices, torch.int32, (rows, k), dense_dims=1)
         if isinstance(k, int):
             checks.within("indices.shape[1]", k, 1, MAX_K)
-    return choose_backend(backend, AttentionProblem(q.device))
+    return choose_backend(backend, AttentionProblem(q.device, kv_format_of(kv_cache.dtype), int(heads), int(k)))
 
 
 @custom_op()

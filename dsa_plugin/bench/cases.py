@@ -58,7 +58,7 @@ class Case(NamedTuple):
         distinct_picks = sum(min(length, self.next_n * TOP_K) for length in self.lengths)
         attention_bytes = distinct_picks * kv_cache.TOKEN_BYTES[kv_format] + 2 * self.rows * self.heads * head_values
         logits = max(
-            (keys + self.rows * self.index_heads) * index_cache.TOKEN_BYTES / _BYTES, logits_flops / _FP8_FLOPS
+            (keys + self.rows * self.index_heads) * index_cache.token_bytes("fp8") / _BYTES, logits_flops / _FP8_FLOPS
         )
         return logits + max(attention_bytes / _BYTES, 2 * picks * self.heads * head_values / _BF16_FLOPS)
 

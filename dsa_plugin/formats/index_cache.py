@@ -1,57 +1,99 @@
-"""The indexer's FP8 key cache, uint8 `[pages, page_size, 1, 132]`.
+"""The indexer's key cache, uint8 `[pages, page_size, 1, token bytes]`.
 
-The shape is nominal: a page holds all its keys (128 e4m3 values each), then all its float32 scales.
+The shape is nominal: a page holds all its keys, then four bytes of scale for each. An `fp8` key is e4m3 values under
+one float32 scale, and `formats.mxfp4` describes the other format.
 """
 
 import torch
 
 from dsa_plugin.checks import Checks, TensorMeta, meta
-from dsa_plugin.formats.fp8 import E4M3, quantize
+from dsa_plugin.formats import fp8, mxfp4
 from dsa_plugin.formats.slots import scatter_tokens
 
 INDEX_DIM = 128
+INDEX_DIMS = (INDEX_DIM, 64)
+VALUES_PER_BYTE = {"fp8": 1, "mxfp4": 2}
+INDEX_FORMATS = tuple(VALUES_PER_BYTE)
 SCALE_BYTES = 4
-TOKEN_BYTES = INDEX_DIM + SCALE_BYTES
 MIN_AMAX = 1e-4
 
 
-def new_index_cache(pages: int, page_size: int = 64, device: torch.device | str | None = None) -> torch.Tensor:
-    return torch.zeros(pages, page_size, 1, TOKEN_BYTES, dtype=torch.uint8, device=device)
+def token_bytes(index_format: str, dim: int = INDEX_DIM) -> int:
+    return dim // VALUES_PER_BYTE[index_format] + SCALE_BYTES
 
 
-def check_index_cache(checks: Checks, cache: TensorMeta) -> None:
-    checks.tensor("kv_cache", cache, torch.uint8, ("pages", "page_size", 1, TOKEN_BYTES), dense_dims=3, vectors=True)
+def served_dim(size: int | str) -> int:
+    """The dimension that a call's tensors are checked against, given that of one of them."""
+    return int(size) if size in INDEX_DIMS else INDEX_DIM
+
+
+def new_index_cache(
+    pages: int,
+    page_size: int = 64,
+    device: torch.device | str | None = None,
+    *,
+    index_format: str = "fp8",
+    dim: int = INDEX_DIM,
+) -> torch.Tensor:
+    with Checks("new_index_cache", torch.device(device or "cpu")) as checks:
+        checks.one_of("index_format", index_format, INDEX_FORMATS)
+        checks.one_of("dim", dim, INDEX_DIMS)
+    return torch.zeros(pages, page_size, 1, token_bytes(index_format, dim), dtype=torch.uint8, device=device)
+
+
+def check_index_cache(checks: Checks, cache: TensorMeta, index_format: str = "fp8", dim: int = INDEX_DIM) -> None:
+    checks.one_of("index_format", index_format, INDEX_FORMATS)
+    width = token_bytes(index_format, dim) if index_format in INDEX_FORMATS else "token bytes"
+    checks.tensor("kv_cache", cache, torch.uint8, ("pages", "page_size", 1, width), dense_dims=3, vectors=True)
     checks.require(0 not in cache.shape, "kv_cache is empty, expected at least one page")
 
 
-def _planes(cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def index_planes(cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Byte views of the keys and of the scales, each `[..., page_size, width]`."""
-    page_size = cache.shape[-3]
-    keys, scales = cache.flatten(-3).split([page_size * INDEX_DIM, page_size * SCALE_BYTES], dim=-1)
-    return keys.unflatten(-1, (page_size, INDEX_DIM)), scales.unflatten(-1, (page_size, SCALE_BYTES))
+    page_size, key_bytes = cache.shape[-3], cache.shape[-1] - SCALE_BYTES
+    keys, scales = cache.flatten(-3).split([page_size * key_bytes, page_size * SCALE_BYTES], dim=-1)
+    return keys.unflatten(-1, (page_size, key_bytes)), scales.unflatten(-1, (page_size, SCALE_BYTES))
 
 
-def write_index_keys(kv_cache: torch.Tensor, slots: torch.Tensor, keys: torch.Tensor) -> None:
-    """Quantize `keys` `[T, 128]` into `slots` `[T]`. A negative slot is skipped."""
+def write_index_keys(
+    kv_cache: torch.Tensor, slots: torch.Tensor, keys: torch.Tensor, *, index_format: str = "fp8"
+) -> None:
+    """Quantize `keys` `[T, dim]` into `slots` `[T]`. A negative slot is skipped."""
     with Checks("write_index_keys", kv_cache.device) as checks:
-        check_index_cache(checks, meta(kv_cache))
+        dim = served_dim(meta(keys).size(1, 2, "dim"))
+        check_index_cache(checks, meta(kv_cache), index_format, dim)
         checks.integers("slots", meta(slots), "T")
-        checks.tensor("keys", meta(keys), keys.dtype, (meta(slots).size(0, 1, "T"), INDEX_DIM))
-    for plane, part in zip(_planes(kv_cache), quantize(keys, MIN_AMAX), strict=True):
+        checks.tensor("keys", meta(keys), keys.dtype, (meta(slots).size(0, 1, "T"), dim))
+    codes, scales = fp8.quantize(keys, MIN_AMAX) if index_format == "fp8" else mxfp4.quantize(keys)
+    for plane, part in zip(index_planes(kv_cache), (codes, scales.view(-1, 1)), strict=True):
         scatter_tokens(plane, slots, part.contiguous().view(torch.uint8))
 
 
-def read_index_pages(kv_cache: torch.Tensor, pages: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The e4m3 keys `[..., tokens, 128]` and the scales `[..., tokens]` of `pages` `[..., count]`, end to end."""
-    keys, scales = _planes(kv_cache[pages])
-    return keys.flatten(-3, -2).view(E4M3), scales.flatten(-3).contiguous().view(torch.float32)
+def read_index_pages(kv_cache: torch.Tensor, pages: torch.Tensor, index_format: str = "fp8") -> torch.Tensor:
+    """The exact keys of `pages` `[..., count]`, end to end: float64 `[..., tokens, dim]`."""
+    codes, scales = (plane.flatten(-3, -2).contiguous() for plane in index_planes(kv_cache[pages]))
+    if index_format == "fp8":
+        return codes.view(fp8.E4M3).double().mul_(scales.view(torch.float32))
+    return mxfp4.dequantize(codes, scales.view(torch.int32).squeeze(-1))
+
+
+def _check_queries(checks: Checks, q: torch.Tensor) -> None:
+    dim = served_dim(q.shape[-1] if q.dim() else "dim")
+    checks.tensor("q", meta(q), q.dtype, ("B", "n", "H", dim), ("R", "H", dim))
 
 
 def quantize_index_queries(q: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Quantize `q` `[B, n, H, 128]` head by head, and fold its scales into `weights` `[B * n, H]`."""
+    """Quantize `q` `[B, n, H, dim]` or `[R, H, dim]` head by head, and fold its scales into `weights` `[R, H]`."""
     with Checks("quantize_index_queries", q.device) as checks:
-        checks.tensor("q", meta(q), q.dtype, ("B", "n", "H", INDEX_DIM))
-        rows_and_heads = (q.shape[0] * q.shape[1], q.shape[2]) if q.dim() == 4 else ("B * n", "H")
+        _check_queries(checks, q)
+        rows_and_heads = (q.shape[:-2].numel(), q.shape[-2]) if q.dim() in (3, 4) else ("R", "H")
         checks.tensor("weights", meta(weights), weights.dtype, rows_and_heads)
-    codes, scale = quantize(q.contiguous(), MIN_AMAX)
+    codes, scale = fp8.quantize(q.contiguous(), MIN_AMAX)
     return codes, (weights.float() * scale.view(weights.shape)).contiguous()
+
+
+def quantize_mxfp4_queries(q: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes and the scales of `q` `[B, n, H, dim]` or `[R, H, dim]`. The weights stay as they are."""
+    with Checks("quantize_mxfp4_queries", q.device) as checks:
+        _check_queries(checks, q)
+    return mxfp4.quantize(q)

@@ -6,8 +6,9 @@ import torch
 
 from dsa_plugin.backends import choice_refusal, hopper_refusal, sm_count
 from dsa_plugin.cute.cache import Kernel
+from dsa_plugin.formats.index_cache import INDEX_DIM
 from dsa_plugin.lengths import as_matrix
-from dsa_plugin.logits.interface import LogitsProblem
+from dsa_plugin.logits.interface import LogitsProblem, PagedInputs
 
 NAME = "cute_dsl"
 MAX_NEXT_N = 8
@@ -20,7 +21,13 @@ def refusal(problem: LogitsProblem) -> str | None:
         hopper_refusal(problem.device)
         or choice_refusal("heads", problem.heads, HEADS)
         or choice_refusal("page size", problem.page_size, PAGE_SIZES)
+        or choice_refusal("dimension", problem.dim, (INDEX_DIM,))
+        or choice_refusal("index format", problem.index_format, ("fp8",))
     )
+
+
+def max_next_n(problem: LogitsProblem) -> int:
+    return MAX_NEXT_N
 
 
 def schedule_size(device: torch.device) -> int:
@@ -37,16 +44,14 @@ def kernel(heads: int, next_n: int, page_size: int, dtype: torch.dtype) -> Kerne
 
 
 def run(
-    q: torch.Tensor,
-    kv_cache: torch.Tensor,
-    weights: torch.Tensor,
-    context_lens: torch.Tensor,
-    block_table: torch.Tensor,
+    problem: LogitsProblem,
+    inputs: PagedInputs,
     schedule: torch.Tensor | None,
     width: int,
     dtype: torch.dtype,
     use_pdl: bool,
 ) -> torch.Tensor:
+    q, _, kv_cache, weights, context_lens, block_table = inputs
     batch, next_n, heads, _ = q.shape
     out = q.new_empty(batch * next_n, width, dtype=dtype)
     launch = kernel(heads, next_n, kv_cache.shape[1], dtype).launch

@@ -6,11 +6,11 @@ import importlib.util
 import torch
 
 from dsa_plugin.backends import choice_refusal, hopper_refusal, sm_count
+from dsa_plugin.formats.index_cache import INDEX_DIM
 from dsa_plugin.lengths import row_lengths
-from dsa_plugin.logits.interface import LogitsProblem
+from dsa_plugin.logits.interface import LogitsProblem, PagedInputs
 
 NAME = "deep_gemm"
-MAX_NEXT_N = 2
 _PAGE_SIZE = 64
 
 
@@ -19,6 +19,8 @@ def refusal(problem: LogitsProblem) -> str | None:
         hopper_refusal(problem.device)
         or choice_refusal("heads", problem.heads, (32, 64))
         or choice_refusal("page size", problem.page_size, (_PAGE_SIZE,))
+        or choice_refusal("dimension", problem.dim, (INDEX_DIM,))
+        or choice_refusal("index format", problem.index_format, ("fp8",))
         or (None if importlib.util.find_spec("deep_gemm") else "needs the sgl-deep-gemm package")
     )
 
@@ -27,6 +29,10 @@ def _lengths(context_lens: torch.Tensor, next_n: int) -> torch.Tensor:
     """DeepGEMM scans as far as a request's last row says, and reads out of bounds when lengths are 0."""
     longest = row_lengths(context_lens, next_n).amax(1, keepdim=True)
     return longest.clamp(min=1).expand(-1, next_n).contiguous()
+
+
+def max_next_n(problem: LogitsProblem) -> int:
+    return 2
 
 
 def schedule_size(device: torch.device) -> int:
@@ -39,16 +45,14 @@ def refresh_schedule(context_lens: torch.Tensor, next_n: int, out: torch.Tensor)
 
 
 def run(
-    q: torch.Tensor,
-    kv_cache: torch.Tensor,
-    weights: torch.Tensor,
-    context_lens: torch.Tensor,
-    block_table: torch.Tensor,
+    problem: LogitsProblem,
+    inputs: PagedInputs,
     schedule: torch.Tensor | None,
     width: int,
     dtype: torch.dtype,
     use_pdl: bool,
 ) -> torch.Tensor:
+    q, _, kv_cache, weights, context_lens, block_table = inputs
     assert schedule is not None
     # It loads keys in groups of pages, so it may follow table entries past a request's length.
     table = block_table.clamp(0, len(kv_cache) - 1).contiguous()

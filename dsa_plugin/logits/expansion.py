@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from dsa_plugin.lengths import row_lengths
+from dsa_plugin.logits.interface import PagedInputs
 
 
 class Expansion(NamedTuple):
@@ -16,11 +17,21 @@ class Expansion(NamedTuple):
             return context_lens
         return row_lengths(context_lens, self.factor * self.native).reshape(-1, self.native)
 
-    def queries(self, q: torch.Tensor) -> torch.Tensor:
-        return q if self.factor == 1 else q.view(-1, self.native, *q.shape[2:])
-
     def table(self, block_table: torch.Tensor) -> torch.Tensor:
-        return block_table if self.factor == 1 else block_table.repeat_interleave(self.factor, dim=0)
+        return block_table.repeat_interleave(self.factor, dim=0)
+
+    def inputs(self, inputs: PagedInputs) -> PagedInputs:
+        if self.factor == 1:
+            return inputs
+        q, q_scales, kv_cache, weights, context_lens, block_table = inputs
+        return PagedInputs(
+            q.view(-1, self.native, *q.shape[2:]),
+            None if q_scales is None else q_scales.view(-1, self.native, q.shape[2]),
+            kv_cache,
+            weights,
+            self.lengths(context_lens),
+            self.table(block_table),
+        )
 
 
 def plan_expansion(next_n: int, limit: int) -> Expansion:

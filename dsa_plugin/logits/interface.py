@@ -5,21 +5,39 @@ from typing import NamedTuple, Protocol
 import torch
 
 from dsa_plugin.backends import Backend
+from dsa_plugin.formats.index_cache import INDEX_DIM
 
 # Rows of logits are padded to a multiple of this, so that kernels store whole tiles.
 WIDTH_STEP = 256
+
+# e4m3, or MXFP4 codes with their scales.
+Queries = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
 
 class LogitsProblem(NamedTuple):
     device: torch.device
     heads: int
     page_size: int
+    index_format: str = "fp8"
+    query_format: str = "fp8"
+    dim: int = INDEX_DIM
+
+
+class PagedInputs(NamedTuple):
+    """`q_scales` is None for e4m3 queries."""
+
+    q: torch.Tensor
+    q_scales: torch.Tensor | None
+    kv_cache: torch.Tensor
+    weights: torch.Tensor
+    context_lens: torch.Tensor
+    block_table: torch.Tensor
 
 
 class LogitsBackend(Backend, Protocol):
-    """Its `run` and `refresh_schedule` see only a `next_n` of at most `MAX_NEXT_N`."""
+    """Its `run` and `refresh_schedule` see only a `next_n` of at most `max_next_n`."""
 
-    MAX_NEXT_N: int
+    def max_next_n(self, problem: LogitsProblem) -> int: ...
 
     def schedule_size(self, device: torch.device) -> int: ...
 
@@ -27,11 +45,8 @@ class LogitsBackend(Backend, Protocol):
 
     def run(
         self,
-        q: torch.Tensor,
-        kv_cache: torch.Tensor,
-        weights: torch.Tensor,
-        context_lens: torch.Tensor,
-        block_table: torch.Tensor,
+        problem: LogitsProblem,
+        inputs: PagedInputs,
         schedule: torch.Tensor | None,
         width: int,
         dtype: torch.dtype,

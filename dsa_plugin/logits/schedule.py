@@ -7,6 +7,7 @@ import torch
 
 from dsa_plugin.backends import choose
 from dsa_plugin.checks import Checks, TensorMeta, meta
+from dsa_plugin.formats.index_cache import INDEX_DIM, INDEX_DIMS, INDEX_FORMATS
 from dsa_plugin.logits import cute_dsl, deep_gemm, reference
 from dsa_plugin.logits.expansion import Expansion, plan_expansion
 from dsa_plugin.logits.interface import LogitsBackend, LogitsProblem
@@ -37,6 +38,15 @@ class Schedule:
     buffer: torch.Tensor
 
 
+def schedule_arguments(schedule: Schedule | None, backend: str) -> tuple[str, torch.Tensor | None, tuple[int, ...]]:
+    """The backend, buffer and layout, in the types that a custom op takes."""
+    if schedule is None:
+        return backend, None, ()
+    if backend not in ("auto", schedule.backend):
+        raise ValueError(f"the schedule was built for backend {schedule.backend}, not {backend}")
+    return schedule.backend, schedule.buffer, tuple(schedule.layout)
+
+
 def choose_backend(requested: str, problem: LogitsProblem) -> LogitsBackend:
     return choose("logits", list(BACKENDS.values()), requested, problem)
 
@@ -44,7 +54,7 @@ def choose_backend(requested: str, problem: LogitsProblem) -> LogitsBackend:
 def plan_layout(
     backend: LogitsBackend, problem: LogitsProblem, batch: int, next_n: int, max_native_next_n: int | None = None
 ) -> Layout:
-    limit = min(backend.MAX_NEXT_N, max_native_next_n or next_n)
+    limit = min(backend.max_next_n(problem), max_native_next_n or next_n)
     return Layout(batch, next_n, problem.heads, problem.page_size, plan_expansion(next_n, limit).native)
 
 
@@ -74,18 +84,22 @@ def paged_mqa_schedule(
     heads: int,
     page_size: int = 64,
     index_format: str = "fp8",
+    query_format: str = "fp8",
+    dim: int = INDEX_DIM,
     backend: str = "auto",
     max_native_next_n: int | None = None,
     out: Schedule | None = None,
 ) -> Schedule:
     """Plan the logits for these lengths. With `out`, refresh that schedule in place, on the device."""
     with Checks("paged_mqa_schedule", context_lens.device) as checks:
-        checks.one_of("index_format", index_format, ("fp8",))
+        checks.one_of("index_format", index_format, INDEX_FORMATS)
+        checks.one_of("query_format", query_format, INDEX_FORMATS[:1] if index_format == "fp8" else INDEX_FORMATS)
+        checks.one_of("dim", dim, INDEX_DIMS)
         checks.one_of("context_lens.dim()", context_lens.dim(), (1, 2))
         checks.within("next_n", next_n, 1, MAX_NEXT_N)
         if max_native_next_n is not None:
             checks.require(max_native_next_n > 0, f"max_native_next_n is {max_native_next_n}, expected at least 1")
-    problem = LogitsProblem(context_lens.device, heads, page_size)
+    problem = LogitsProblem(context_lens.device, heads, page_size, index_format, query_format, dim)
     chosen = choose_backend(out.backend if out and backend == "auto" else backend, problem)
     limit = max_native_next_n or (out.layout.native_next_n if out else None)
     layout = plan_layout(chosen, problem, context_lens.shape[0], next_n, limit)

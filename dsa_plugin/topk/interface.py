@@ -10,6 +10,7 @@ from dsa_plugin.backends import Backend
 class TopkProblem(NamedTuple):
     device: torch.device
     page_size: int
+    k: int
 
 
 class TopkBackend(Backend, Protocol):

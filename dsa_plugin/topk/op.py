@@ -53,7 +53,7 @@ def _prepare(
             checks.within("page_size", page_size, 1, MAX_CONTEXT)
             checks.require(offsets is None, "block_table and offsets are both given, expected at most one")
         check_picks(checks, rows, k, offsets, out)
-    return choose_backend(backend, TopkProblem(logits.device, page_size if block_table else 1))
+    return choose_backend(backend, TopkProblem(logits.device, page_size if block_table else 1, k))
 
 
 @custom_op()

@@ -12,7 +12,7 @@ from sglang.srt.layers.attention.dsa.dsa_indexer_metadata import DSAIndexerMetad
 from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 from sglang.srt.model_executor.runner import get_is_capture_mode
 
-from dsa_plugin.formats.index_cache import TOKEN_BYTES
+from dsa_plugin.formats.index_cache import token_bytes
 from dsa_sglang.selector import TokenSelector
 
 
@@ -55,7 +55,7 @@ class PluginIndexer(Indexer):
             *self._project(x, q_lora),
             positions.long(),
             self.rotary_emb.cos_sin_cache,
-            pool.get_index_k_with_scale_buffer(layer_id=layer_id).view(-1, pool.index_page_size, 1, TOKEN_BYTES),
+            pool.get_index_k_with_scale_buffer(layer_id=layer_id).view(-1, pool.index_page_size, 1, token_bytes("fp8")),
             forward_batch.out_cache_loc.long(),
         )
         return q_codes, weights.unsqueeze(-1)

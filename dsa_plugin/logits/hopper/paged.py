@@ -14,11 +14,12 @@ from dsa_plugin.cute import memory, ptx, sync, wgmma
 from dsa_plugin.cute.compiler import fake_tensor
 from dsa_plugin.cute.memory import address
 from dsa_plugin.cute.sync import WARP, WARPGROUP
-from dsa_plugin.formats.index_cache import INDEX_DIM, SCALE_BYTES, TOKEN_BYTES
+from dsa_plugin.formats.index_cache import INDEX_DIM, SCALE_BYTES, token_bytes
 from dsa_plugin.logits.hopper.share import TILE, Batch, block_share, tile_count
 
 # Enough to saturate memory. With more, the queries and the first tiles queue behind the rest.
 STAGES = 6
+TOKEN_BYTES = token_bytes("fp8")
 SCORERS = 2
 MAX_COLUMNS = 256
 _SHORT_FLOATS = {"bfloat16": "bf16", "float16": "f16"}

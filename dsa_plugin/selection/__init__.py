@@ -1,0 +1,1 @@
+"""Logits and top-k together."""
