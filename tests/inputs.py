@@ -13,8 +13,15 @@ def ints(values, device):
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
+def mxfp4_values(codes, scale_bytes):
+    """Of uint8 `[..., dim / 2]` and `[..., 4]`."""
+    table = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64, device=codes.device)
+    values = torch.cat([table, -table])[torch.stack([codes % 16, codes // 16], -1).flatten(-2).long()]
+    return values * (2 ** (scale_bytes.double() - 127)).repeat_interleave(32, -1)[..., : values.shape[-1]]
+
+
 class Indexer(NamedTuple):
-    q: torch.Tensor
+    q: torch.Tensor | tuple[torch.Tensor, torch.Tensor]
     kv_cache: torch.Tensor
     weights: torch.Tensor
     context_lens: torch.Tensor
@@ -25,37 +32,66 @@ class Indexer(NamedTuple):
         return self.block_table.shape[1] * self.kv_cache.shape[1]
 
     @property
+    def query_shape(self):
+        """`[B, n, H, dim]`."""
+        return (*self.q[1].shape, 2 * self.q[0].shape[3]) if isinstance(self.q, tuple) else self.q.shape
+
+    @property
+    def index_format(self):
+        return "fp8" if self.kv_cache.shape[3] == self.query_shape[3] + 4 else "mxfp4"
+
+    @property
     def row_lengths(self):
-        next_n, lengths = self.q.shape[1], self.context_lens.tolist()
+        next_n, lengths = self.query_shape[1], self.context_lens.tolist()
         if self.context_lens.dim() == 2:
             return [max(0, length) for request in lengths for length in request]
         return [max(0, length - next_n + j + 1) for length in lengths for j in range(next_n)]
 
+    def logits(self, schedule=None, **options):
+        op = dsa_plugin.fp8_paged_mqa_logits if self.index_format == "fp8" else dsa_plugin.fp4_paged_mqa_logits
+        return op(*self, schedule, self.capacity, **options)
+
+    def query_values(self, row):
+        place = divmod(row, self.query_shape[1])
+        if isinstance(self.q, tuple):
+            return mxfp4_values(self.q[0][place], self.q[1][place][:, None].view(torch.uint8))
+        return self.q[place].double()
+
+    def key_values(self, row):
+        length, page_size, width = self.row_lengths[row], self.kv_cache.shape[1], self.kv_cache.shape[3] - 4
+        pages = self.block_table[row // self.query_shape[1], : -(-length // page_size)]
+        pages = self.kv_cache[pages.long()].flatten(1)
+        codes, scales = pages[:, : width * page_size].reshape(-1, width), pages[:, width * page_size :].reshape(-1, 4)
+        if self.index_format == "mxfp4":
+            return mxfp4_values(codes, scales)[:length]
+        return (codes.view(torch.float8_e4m3fn).double() * scales.view(torch.float32))[:length]
+
     def expected_logits(self, row):
-        request, token = divmod(row, self.q.shape[1])
-        length, page_size = self.row_lengths[row], self.kv_cache.shape[1]
-        pages = self.kv_cache[self.block_table[request, : -(-length // page_size)].long()].flatten(1)
-        keys = pages[:, : 128 * page_size].reshape(-1, 128).view(torch.float8_e4m3fn).double()
-        scales = pages[:, 128 * page_size :].reshape(-1, 4).view(torch.float32).flatten()
-        return (self.weights[row].double() @ (self.q[request, token].double() @ keys.T).relu() * scales)[:length]
+        return self.weights[row].double() @ (self.query_values(row) @ self.key_values(row).T).relu()
 
 
-def indexer(lengths, device, next_n=1, heads=32, page_size=64, capacity=None):
+def indexer(
+    lengths, device, next_n=1, heads=32, page_size=64, capacity=None, *, index_format="fp8", query_format="fp8", dim=128
+):
     """Shuffled pages. All that lies past a length is poison: NaN in the cache, and wild entries in the table."""
     context_lens = ints(lengths, device)
     longest = (context_lens.amax(1) if context_lens.dim() == 2 else context_lens).clamp(min=0)
     columns = -(-(capacity or max([1, *longest.tolist()])) // page_size)
     used = torch.arange(columns, device=device) * page_size < longest[:, None]
-    cache = dsa_plugin.new_index_cache(int(used.sum()) + 1, page_size, device).fill_(255)
+    cache = dsa_plugin.new_index_cache(
+        int(used.sum()) + 1, page_size, device, index_format=index_format, dim=dim
+    ).fill_(255)
     table = torch.full(used.shape, 2**30, dtype=torch.int32, device=device)
     table[used] = torch.randperm(len(cache) - 1, device=device).int() + 1
     request, position = (torch.arange(columns * page_size, device=device) < longest[:, None]).nonzero().T
     slots = table[request, position // page_size] * page_size + position % page_size
-    dsa_plugin.write_index_keys(cache, slots, torch.randn(len(slots), 128, device=device))
-    q, weights = dsa_plugin.quantize_index_queries(
-        torch.randn(len(lengths), next_n, heads, 128, device=device),
-        torch.randn(len(lengths) * next_n, heads, device=device),
-    )
+    dsa_plugin.write_index_keys(cache, slots, torch.randn(len(slots), dim, device=device), index_format=index_format)
+    q = torch.randn(len(lengths), next_n, heads, dim, device=device)
+    weights = torch.randn(len(lengths) * next_n, heads, device=device)
+    if query_format == "fp8":
+        q, weights = dsa_plugin.quantize_index_queries(q, weights)
+    else:
+        q = dsa_plugin.quantize_mxfp4_queries(q)
     return Indexer(q, cache, weights, context_lens, table)
 
 
