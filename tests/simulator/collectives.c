@@ -1,0 +1,99 @@
+// Instructions of a whole warp. Its lanes exchange their operands, and then each works out its own results.
+#include "machine.h"
+
+// The caller copies these to registers before another thread can run.
+static u32 results[4];
+
+u32 *shuffle(Shuffle mode, u32 value, u32 distance, u32 limits, u32 mask) {
+  Lanes *lanes = exchange(&value, 1, mask);
+  int lane = self->laneid, b = distance % WARP, segment = (limits >> 8) % WARP;
+  int first = lane & segment, bound = first | (limits % WARP & ~segment);
+  int source = (int[]){lane - b, lane + b, lane ^ b, first | (b & ~segment)}[mode];
+  results[1] = mode == shuffle_up ? source >= bound : source <= bound;
+  results[0] = (*lanes)[results[1] ? source : lane][0];
+  return results;
+}
+
+u32 ballot(bool vote, u32 mask) { return REDUCE_WARP(op_or, u32, (u32)vote << self->laneid, mask); }
+
+u32 *load_matrices(u32 address, int count, bool transposed) {
+  int group = self->laneid / 4, quad = self->laneid % 4;
+  Lanes *lanes = self->laneid < 8 * count ? exchange(in_shared(address, 16), 4, ALL_LANES) : sync_warp(ALL_LANES);
+  for (int i = 0; i < count; i++) {
+    u16(*rows)[8] = (void *)(*lanes)[8 * i];
+    results[i] = transposed ? rows[2 * quad][group] | rows[2 * quad + 1][group] << 16 : (*lanes)[8 * i + group][quad];
+  }
+  return results;
+}
+
+void store_matrices_transposed(u32 address, int count, const u32 *words) {
+  Lanes *lanes = exchange(words, count, ALL_LANES);
+  int matrix = self->laneid / 8, column = self->laneid % 8;
+  if (matrix >= count) return;
+  u16 *target = in_shared(address, 16);
+  for (int row = 0; row < 8; row++) target[row] = (*lanes)[4 * row + column / 2][matrix] >> 16 * (column % 2);
+}
+
+// A row of A or a column of B is 32 bytes, in any format.
+typedef struct { float items[32]; } Vector;
+
+static Vector widen_vector(Format format, const void *low, const void *high) {
+  static float tables[3][1 << 16];
+  float *table = tables[format];
+  if (table[1] == 0)
+    for (u32 bits = 0; bits < 1 << 16; bits++) table[bits] = widen(format, bits);
+  Vector vector = {};
+  if (format == e4m3)
+    for (int i = 0; i < 16; i++) vector.items[i] = table[((u8 *)low)[i]], vector.items[16 + i] = table[((u8 *)high)[i]];
+  else
+    for (int i = 0; i < 8; i++) vector.items[i] = table[((u16 *)low)[i]], vector.items[8 + i] = table[((u16 *)high)[i]];
+  return vector;
+}
+
+// The vector that a group of four lanes holds in two of their registers.
+static Vector fragment(Format format, Lanes *lanes, int group, int low, int high) {
+  u32 words[2][4];
+  for (int i = 0; i < 4; i++) words[0][i] = (*lanes)[4 * group + i][low], words[1][i] = (*lanes)[4 * group + i][high];
+  return widen_vector(format, words[0], words[1]);
+}
+
+static void own_rows(Format format, const u32 *a, Vector rows[2]) {
+  Lanes *lanes = exchange(a, 4, ALL_LANES);
+  for (int r = 0; r < 2; r++) rows[r] = fragment(format, lanes, self->laneid / 4, r, r + 2);
+}
+
+static void add_column(u32 *sums, const Vector rows[2], Vector column) {
+  for (int r = 0; r < 2; r++) {
+    float partial[8] = {}, sum = FLOAT(sums[2 * r]);
+    for (int i = 0; i < 32; i += 8)
+      for (int j = 0; j < 8; j++) partial[j] += rows[r].items[i + j] * column.items[i + j];
+    for (int j = 0; j < 8; j++) sum += partial[j];
+    sums[2 * r] = float_bits(sum);
+  }
+}
+
+u32 *multiply_warp(Format format, const u32 *a, const u32 *b, u32 *sums) {
+  Vector rows[2];
+  own_rows(format, a, rows);
+  Lanes *lanes = exchange(b, 2, ALL_LANES);
+  for (int c = 0; c < 2; c++) add_column(sums + c, rows, fragment(format, lanes, 2 * (self->laneid % 4) + c, 0, 1));
+  return sums;
+}
+
+static void *swizzled_chunk(u32 address) {
+  return in_shared(self->cluster_ctarank * BLOCK_WINDOW + (address ^ (address >> 7 & 7) << 4), 16);
+}
+
+u32 *multiply_warpgroup(Format format, int columns, bool adds, u32 *sums, const u32 *a, u64 descriptor, bool plain) {
+  require(plain && descriptor >> 46 == 1 << 16, "only wgmma under the 128-byte swizzle, untransposed, is modelled");
+  u32 start = (descriptor & 0x3FFF) << 4, group_stride = (descriptor >> 32 & 0x3FFF) << 4;
+  Vector rows[2];
+  own_rows(format, a, rows);
+  if (!adds) memset(sums, 0, columns / 2 * sizeof *sums);
+  for (int group = 0; group < columns / 8; group++)
+    for (int c = 0; c < 2; c++) {
+      u32 at = start + group * group_stride + (2 * (self->laneid % 4) + c) * 128;
+      add_column(sums + 4 * group + c, rows, widen_vector(format, swizzled_chunk(at), swizzled_chunk(at + 16)));
+    }
+  return sums;
+}

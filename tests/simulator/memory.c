@@ -1,0 +1,66 @@
+// Checks every address, and delays copies.
+#include <stdlib.h>
+
+#include "machine.h"
+
+struct Storage *storages;
+int storage_count;
+
+static void *global_range(u64 address, u32 size, u32 alignment) {
+  require((address | size) % alignment == 0, "misaligned global access of %u bytes at %#lx", size, address);
+  for (struct Storage *storage = storages; storage < storages + storage_count; storage++)
+    if (size <= storage->size && address - storage->start <= storage->size - size) return (void *)address;
+  fail("global access of %u bytes at %#lx is outside the arguments' storage", size, address);
+}
+
+static void *shared_range(u32 address, u32 size, u32 alignment) {
+  u32 rank = address / BLOCK_WINDOW, offset = address % BLOCK_WINDOW - SHARED_START;
+  require(((address | size) & (alignment - 1)) == 0, "misaligned shared access of %u bytes at %d", size, offset);
+  require(rank < cluster.size && (u64)offset + size <= cluster.shared_bytes,
+          "shared access of %u bytes at %#x is outside the launch's %u bytes", size, address, cluster.shared_bytes);
+  require(cluster.blocks[rank].running, "shared access to block %u of the cluster, which has exited", rank);
+  return cluster.blocks[rank].shared + offset;
+}
+
+void *in_global(u64 address, u32 size) { return global_range(address, size, size); }
+void *in_global_vectors(u64 address, u32 size) { return global_range(address, size, 16); }
+void *in_cluster(u32 address, u32 size) { return shared_range(address, size, size); }
+
+void *in_shared(u32 address, u32 size) {
+  require(address / BLOCK_WINDOW == self->cluster_ctarank, "shared access at %#x is outside the block", address);
+  return in_cluster(address, size);
+}
+
+// A real copy may land at any time from now on, so the target's old contents are lost at once.
+static void enqueue(Copy **list, void *target, void *source, u32 size, Barrier *barrier) {
+  Copy *copy = malloc(sizeof *copy);
+  *copy = (Copy){memset(target, POISON, size), source, size, barrier, *list};
+  *list = copy;
+}
+
+static void land(Copy **list) {
+  Copy *copy = *list;
+  memcpy(copy->target, copy->source, copy->size);
+  if (copy->barrier) copy->barrier->bytes -= copy->size, release_if_complete(copy->barrier);
+  *list = copy->next;
+  free(copy);
+}
+
+void start_bulk_copy(u32 target, u64 source, u32 size, u32 mbarrier) {
+  enqueue(&cluster.bulk_copies, shared_range(target, size, 16), in_global_vectors(source, size), size,
+          mbarrier_at(mbarrier));
+}
+
+void land_some_bulk_copies(void) {
+  for (Copy **list = &cluster.bulk_copies; *list;)
+    if (random_below(16) == 0) land(list);
+    else list = &(*list)->next;
+}
+
+void start_own_copy(u32 target, u64 source, u32 size) {
+  enqueue(&self->copies, in_shared(target, size), in_global(source, size), size, NULL);
+}
+
+void finish_own_copies(void) {
+  while (self->copies) land(&self->copies);
+}

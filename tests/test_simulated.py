@@ -1,0 +1,154 @@
+"""Our Hopper kernels on the simulator, through the checks that they face on a GPU; then the simulator itself."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+import test_attention as attention
+import test_chain as chain
+import test_logits as logits
+import test_topk as topk
+import torch
+from inputs import indexer, ints
+from simulator import KernelFault, simulated_hopper  # noqa: F401
+
+import dsa_plugin
+from dsa_plugin.attention import cute_dsl
+
+TARGET = SimpleNamespace(backend="cute_dsl", device="cpu")
+
+
+@pytest.fixture(autouse=True)
+def hopper(simulated_hopper):  # noqa: F811
+    return simulated_hopper
+
+
+# Each page size and type, an odd number of draft tokens, and more columns than one MMA takes.
+@pytest.mark.parametrize(
+    ("heads", "next_n", "page_size", "dtype"),
+    [(32, 1, 64, torch.float32), (16, 3, 128, torch.bfloat16), (64, 5, 32, torch.float16)],
+)
+def test_logits(heads, next_n, page_size, dtype):
+    logits.test_heads_pages_and_output_types(TARGET, heads, next_n, page_size, dtype)
+
+
+@pytest.mark.parametrize("sms", [1, 7, 132])
+def test_logits_share_a_batch_with_empty_requests(hopper, sms):
+    hopper.sms = sms
+    logits.check(indexer([0] * 40 + [4100, 0, 1] + [0] * 30 + [65, 700], "cpu"), "cute_dsl")
+
+
+# One block and a cluster, each with a share that fits shared memory and with one that is streamed.
+@pytest.mark.parametrize(("cluster", "length"), [(1, 5000), (1, 65_536), (3, 65_536), (8, 8320)])
+def test_top_k_of_hard_distributions(hopper, cluster, length):
+    hopper.sms = cluster * len(topk.PATTERNS) + 6 * max(0, cluster - 2)
+    topk.test_hard_distributions(TARGET, length)
+
+
+def test_top_k_of_short_rows_and_windows(hopper):
+    hopper.sms = 16
+    topk.test_short_and_padded_rows(TARGET)
+    topk.test_a_length_past_the_width_stops_there(TARGET)
+    topk.test_scores_outside_the_window_never_win(TARGET, repeats=1)
+
+
+def test_selection():
+    chain.test_selection_is_the_top_k_of_the_logits(TARGET, next_n=1)
+
+
+# Both kinds of MMA in both formats, no merge and both merges. A single split wraps the ring.
+@pytest.mark.parametrize(
+    ("kv_format", "block_heads", "splits"),
+    [("fp8", 8, 1), ("fp8", 16, 9), ("fp8", 32, 1), ("fp8", 64, 2), ("bf16", 16, 2), ("bf16", 64, 1)],
+)
+def test_attention_with_rising_scores_and_holes(monkeypatch, kv_format, block_heads, splits):
+    monkeypatch.setattr(cute_dsl, "partition", lambda *_: [cute_dsl.Launch(3, block_heads, splits)])
+    cache = attention.poisoned_cache(kv_format, "cpu", torch.linspace(0.1, 8, attention.SLOTS)[:, None])
+    indices = attention.picks(3, "cpu", 700).sort().values
+    indices[1, 100:400] = indices[1, ::3] = indices[2] = -1
+    attention.check(attention.queries(3, block_heads + 4, "cpu"), cache, indices, "cute_dsl", tolerance=3e-3)
+
+
+def test_attention_on_views():
+    attention.test_views_and_query_parts(TARGET, "fp8")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "error", "message"),
+    [
+        (r"bar\.sync 0;", "", KernelFault, "mbarrier is not initialized"),
+        (r"bar\.sync \S+ 256;", "", AssertionError, "nan"),
+        (r"@p mbarrier\.arrive\..*?;", "", KernelFault, r"(?s)deadlock.*mbarrier\.try_wait"),
+        (r"(ld\.global\.v4\.b32 .*)\];", r"\1+16];", KernelFault, "outside the arguments"),
+    ],
+    ids=["no barrier at the start", "no barrier around the queries", "stages never freed", "read past the queries"],
+)
+def test_a_broken_logits_kernel_fails(hopper, pattern, replacement, error, message):
+    hopper.edit_ptx = lambda ptx: re.sub(pattern, replacement, ptx)
+    with pytest.raises(error, match=message):
+        logits.check(indexer([3000], "cpu"), "cute_dsl")
+
+
+def run_snippet(hopper, snippet):
+    """Takes the place of the top-k kernel, in a cluster of two. Returns the `d` of the first block's thread 0."""
+    body = f"""{{
+        .reg .b16 h; .reg .b32 d, t, rank, s; .reg .b64 out; .reg .pred p, first;
+        mov.u32 t, %tid.x; mov.u32 rank, %cluster_ctarank; mov.b32 s, __dynamic_shmem__0; ld.param.b64 out, [param_2];
+        or.b32 d, t, rank; setp.eq.b32 first, d, 0;
+        {snippet}
+        @first st.global.b32 [out], d;
+    }}"""
+    hopper.sms, hopper.edit_ptx = 2, lambda ptx: ptx[: ptx.index("{")] + body
+    return dsa_plugin.topk(torch.zeros(1, 4), ints([4], "cpu"), 1, backend="cute_dsl").item() & 0xFFFFFFFF
+
+
+# Cases that the kernels above do not reach.
+@pytest.mark.parametrize(
+    ("snippet", "expected"),
+    [
+        ("prmt.b32 d, 0x0080017F, 0xC3000000, 0x7A81;", 0xC3FF0001),
+        ("max.u16x2 d, 0x80000001, 0x7FFF0002;", 0x80000002),
+        ("min.s16x2 d, 0x0001FFFF, 0x80000002;", 0x8000FFFF),
+        ("bfe.u32 d, 0xF0000000, 28, 8;", 0xF),
+        ("bfe.s32 d, 0x00000A00, 8, 4;", 0xFFFFFFFA),
+        ("bfi.b32 d, 0xFF, 0x10000001, 4, 4;", 0x100000F1),
+        ("lop3.b32 d, 0xF0, 0xCC, 0xAA, 0x6A;", 0x6A),
+        ("rem.u32 d, -1, 10;", 5),
+        ("shr.s32 d, -8, 40; shl.b32 t, 1, 32; add.s32 d, d, t;", 0xFFFFFFFF),
+        ("mov.b16 h, 0xFE01; cvt.rn.f16x2.e4m3x2 d, h;", 0xDF001800),
+        ("cvt.rn.bf16x2.f32 d, 0f3F808000, 0f3F818000;", 0x3F803F82),
+        ("setp.eq.b32 p, t, 31; vote.sync.any.pred p, p, -1; selp.b32 d, 1, 0, p;", 1),
+        ("setp.lt.u32 p, t, 70; bar.red.popc.u32 d, 0, p;", 70),
+        ("st.shared.b32 [s], 0x8100; ld.shared.u8 d, [s+1]; ld.shared.s8 t, [s+1]; xor.b32 d, d, t;", 0xFFFFFF00),
+        ("ld.shared.b32 d, [s];", 0xFFFFFFFF),
+        (
+            "@first st.global.b32 [out], 7; st.shared.b32 [s], 1;"
+            "cp.async.ca.shared.global [s], [out], 4; ld.shared.b32 d, [s];",
+            0xFFFFFFFF,
+        ),
+    ],
+)
+def test_instructions(hopper, snippet, expected):
+    assert run_snippet(hopper, snippet) == expected
+
+
+@pytest.mark.parametrize(
+    ("snippet", "message"),
+    [
+        ("tanh.approx.f32 d, d;", "unknown instruction.*tanh"),
+        ("ld.global.b32 d, [out+4];", "outside the arguments"),
+        ("ld.global.u16 h, [out+1];", "misaligned global"),
+        ("ld.shared.v2.b32 {d, t}, [s+4];", "misaligned shared"),
+        ("st.shared.b32 [s+200000], d;", "outside the launch"),
+        ("@first bar.warp.sync -1; bar.sync 0;", "diverged"),
+        ("AGAIN: bra AGAIN;", "endless loop"),
+        (
+            "@!first ret; barrier.cluster.arrive; barrier.cluster.wait;"
+            "mapa.shared::cluster.u32 s, s, 1; ld.shared::cluster.b32 d, [s];",
+            "has exited",
+        ),
+    ],
+)
+def test_faults(hopper, snippet, message):
+    with pytest.raises(KernelFault, match=message):
+        run_snippet(hopper, snippet)
