@@ -6,7 +6,8 @@ arguments' storage, or in a block that has exited. Other faults show as wrong re
 start poisoned, warps run in a seeded order at very uneven speeds, and a copy poisons its target and lands late.
 
 Not modelled: time, registers, anything that ptxas does, the memory model (fences do nothing), overlap between clusters
-or launches, the asynchrony of `wgmma`, and the rounding of tensor cores and of `.approx` instructions.
+or launches, the asynchrony of `wgmma`, and the rounding of tensor cores and of `.approx` instructions. A collective
+needs all 32 lanes, and a thread can wait only at a barrier: spinning on memory counts as an endless loop.
 """
 
 from simulator.fixture import simulated_hopper
