@@ -1,38 +1,63 @@
-"""Adapter for DeepGEMM's paged kernel."""
+"""Adapter for DeepGEMM's paged kernels."""
 
 import importlib
-import importlib.util
+from typing import NamedTuple
 
 import torch
 
-from dsa_plugin.backends import choice_refusal, hopper_refusal, sm_count
+from dsa_plugin.backends import NOT_RUN, capability, choice_refusal, gpu_refusal, sm_count
 from dsa_plugin.formats.index_cache import INDEX_DIM
-from dsa_plugin.lengths import row_lengths
 from dsa_plugin.logits.interface import LogitsProblem, PagedInputs
+from dsa_plugin.logits.peers import bounded_table, package_refusal, request_lengths
 
 NAME = "deep_gemm"
-_PAGE_SIZE = 64
+_HOPPER = 9
+# Where a GPU has other page sizes, its schedule is the same for all.
+_SCHEDULE_PAGE_SIZE = 64
+
+
+class _Limits(NamedTuple):
+    heads: tuple[int, ...]
+    page_sizes: tuple[int, ...]
+    dims_by_format: dict[str, tuple[int, ...]]
+    next_n: int
+
+
+# By the capability's major. SM100's kernel takes any next_n, and keeps the keys in L2 between its passes over them.
+_LIMITS = {
+    _HOPPER: _Limits((32, 64), (64,), {"fp8": (64, 128)}, 2),
+    10: _Limits((8, 16, 32, 64), (32, 64, 128), {"fp8": (64, 128), "mxfp4": (64, 128)}, 8),
+    12: _Limits((16, 32, 64), (64,), {"fp8": (64, 128), "mxfp4": (128,)}, 2),
+}
+
+
+def _major(device: torch.device) -> int:
+    return (capability(device) or (0, 0))[0]
 
 
 def refusal(problem: LogitsProblem) -> str | None:
+    if reason := gpu_refusal(problem.device, "a Hopper or Blackwell GPU", lambda found: found[0] in _LIMITS):
+        return reason
+    major = _major(problem.device)
+    limits = _LIMITS[major]
     return (
-        hopper_refusal(problem.device)
-        or choice_refusal("heads", problem.heads, (32, 64))
-        or choice_refusal("page size", problem.page_size, (_PAGE_SIZE,))
-        or choice_refusal("dimension", problem.dim, (INDEX_DIM,))
-        or choice_refusal("index format", problem.index_format, ("fp8",))
-        or (None if importlib.util.find_spec("deep_gemm") else "needs the sgl-deep-gemm package")
+        choice_refusal("heads", problem.heads, limits.heads)
+        or choice_refusal("page size", problem.page_size, limits.page_sizes)
+        or choice_refusal("index format", problem.index_format, list(limits.dims_by_format))
+        or choice_refusal("query format", problem.query_format, (problem.index_format,))
+        or choice_refusal("dimension", problem.dim, limits.dims_by_format[problem.index_format])
+        or package_refusal("deep_gemm", "sgl-deep-gemm", "0.3.0" if problem.page_size == 128 else "0.1.5")
+        or (None if (major, problem.dim) == (_HOPPER, INDEX_DIM) else NOT_RUN)
     )
 
 
 def _lengths(context_lens: torch.Tensor, next_n: int) -> torch.Tensor:
-    """DeepGEMM scans as far as a request's last row says, and reads out of bounds when lengths are 0."""
-    longest = row_lengths(context_lens, next_n).amax(1, keepdim=True)
-    return longest.clamp(min=1).expand(-1, next_n).contiguous()
+    """It takes a length a row, but reads only each request's last."""
+    return request_lengths(context_lens, next_n).expand(-1, next_n).contiguous()
 
 
 def max_next_n(problem: LogitsProblem) -> int:
-    return 2
+    return _LIMITS[_major(problem.device)].next_n
 
 
 def schedule_size(device: torch.device) -> int:
@@ -41,7 +66,7 @@ def schedule_size(device: torch.device) -> int:
 
 def refresh_schedule(context_lens: torch.Tensor, next_n: int, out: torch.Tensor) -> None:
     build = importlib.import_module("deep_gemm").get_paged_mqa_logits_metadata
-    out.copy_(build(_lengths(context_lens, next_n), _PAGE_SIZE, sm_count(out.device)).flatten())
+    out.copy_(build(_lengths(context_lens, next_n), _SCHEDULE_PAGE_SIZE, sm_count(out.device)).flatten())
 
 
 def run(
@@ -52,11 +77,19 @@ def run(
     dtype: torch.dtype,
     use_pdl: bool,
 ) -> torch.Tensor:
-    q, _, kv_cache, weights, context_lens, block_table = inputs
+    q, q_scales, kv_cache, weights, context_lens, block_table = inputs
     assert schedule is not None
-    # It loads keys in groups of pages, so it may follow table entries past a request's length.
-    table = block_table.clamp(0, len(kv_cache) - 1).contiguous()
-    logits = importlib.import_module("deep_gemm").fp8_paged_mqa_logits(
-        q, kv_cache, weights, _lengths(context_lens, q.shape[1]), table, schedule.view(-1, 2), width, clean_logits=False
-    )
+    deep_gemm, table = importlib.import_module("deep_gemm"), bounded_table(block_table, kv_cache)
+    operands = kv_cache, weights, _lengths(context_lens, q.shape[1]), table, schedule.view(-1, 2), width
+    if _major(problem.device) == _HOPPER:
+        logits = deep_gemm.fp8_paged_mqa_logits(q, *operands, clean_logits=False)
+    else:
+        # It knows FP4 by the type int8, and has no float16 output. From 0.3.0 on, a call without these keywords goes to
+        # another kernel, which takes bf16 weights.
+        logits = deep_gemm.fp8_fp4_paged_mqa_logits(
+            (q if q_scales is None else q.view(torch.int8), q_scales),
+            *operands,
+            clean_logits=False,
+            logits_dtype=torch.float32 if dtype == torch.float16 else dtype,
+        )
     return logits.to(dtype).contiguous()

@@ -7,15 +7,14 @@ import sys
 import torch
 
 from dsa_plugin.backends import NOT_RUN, choice_refusal, gpu_refusal, sm_count
-from dsa_plugin.checks import MAX_CONTEXT
 from dsa_plugin.formats.index_cache import INDEX_DIM
 from dsa_plugin.logits.interface import LogitsProblem, PagedInputs
-from dsa_plugin.logits.peer_inputs import bounded_table, request_lengths
+from dsa_plugin.logits.peers import bounded_table, request_lengths
 from dsa_plugin.logits.schedule import BACKENDS
 
 NAME = "cute_dsl"
 _MODULE = "sglang.kernels.ops.attention.dsa.cutedsl_paged_mqa_logits"
-# The kernel loads whole tiles of keys, and its schedule counts splits of two tiles.
+# The kernel reads the table for whole tiles of keys, and its schedule counts splits of two tiles.
 _TILE = 128
 _SPLIT = 2 * _TILE
 
@@ -47,7 +46,7 @@ def schedule_size(device: torch.device) -> int:
 
 def refresh_schedule(context_lens: torch.Tensor, next_n: int, out: torch.Tensor) -> None:
     """Each block's first (request, split), and then the end. A block stops only on meeting the next one's exactly."""
-    splits = (request_lengths(context_lens, next_n, MAX_CONTEXT).flatten() + (_SPLIT - 1)) // _SPLIT
+    splits = (request_lengths(context_lens, next_n).flatten() + (_SPLIT - 1)) // _SPLIT
     before = torch.nn.functional.pad(splits.cumsum(0), (1, 0))
     blocks = sm_count(out.device)
     firsts = torch.arange(blocks + 1, device=out.device) * before[-1] // blocks
@@ -66,16 +65,12 @@ def run(
     """The kernel is always a dependent launch."""
     q, _, kv_cache, weights, context_lens, block_table = inputs
     assert schedule is not None
-    # It checks no bounds, so lengths end with the output and the table, and no block starts beyond them.
-    reach = min(width, block_table.shape[1] * problem.page_size)
-    lengths = request_lengths(context_lens, q.shape[1], reach).flatten()
-    firsts = schedule.view(-1, 2).clone()
-    firsts[:, 1].clamp_(max=(reach - 1) // _SPLIT)
+    lengths = request_lengths(context_lens, q.shape[1]).flatten()
     if missing := -block_table.shape[1] % (_TILE // problem.page_size):
         block_table = torch.nn.functional.pad(block_table, (0, missing))
-    # Written last, since SGLang 0.5.23's kernel reads the lengths and the schedule before it waits for its predecessor.
+    # Written last, since SGLang 0.5.23's kernel reads the lengths before it waits for the kernel ahead of it.
     table = bounded_table(block_table, kv_cache)
     # Left to choose its own subtiles, it would compile again as the batch grows.
     return importlib.import_module(_MODULE).CuteDSLPagedMQALogitsRunner.forward(
-        q, kv_cache, weights, lengths, table, firsts, width, num_epi_subtiles=1, output_dtype=dtype
+        q, kv_cache, weights, lengths, table, schedule.view(-1, 2), width, num_epi_subtiles=1, output_dtype=dtype
     )
