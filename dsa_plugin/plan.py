@@ -67,7 +67,8 @@ class Plan:
         # An engine may have put its own kernel under this name.
         if schedule.BACKENDS[self.logits_backend] is cute_logits:
             needed += [
-                cute_logits.kernel(shape.index_heads, n, shape.page_size, torch.float32) for n in self.native_next_ns
+                cute_logits.kernel(shape.index_heads, n, shape.page_size, torch.float32, self.index_format)
+                for n in self.native_next_ns
             ]
         if self.topk_backend == cute_topk.NAME:
             meanings = (True, False), (False, False), (False, True)

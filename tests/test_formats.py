@@ -25,6 +25,39 @@ def test_index_page_bytes():
     assert torch.equal(cache.flatten(1), expected)
 
 
+def test_mxfp4_page_bytes():
+    cache, key = dsa_plugin.new_index_cache(2, index_format="mxfp4"), torch.zeros(1, 128)
+    key[0, :10] = torch.tensor([6, -0.25, 0.75, -1.25, 1.75, 2.5, -3.5, 5, 0.26, -5.1])  # mostly ties
+    key[0, 32], key[0, 127] = 6.1, -0.75
+    dsa_plugin.write_index_keys(cache, torch.tensor([64 + 3]), key, index_format="mxfp4")
+    expected = torch.zeros(2, 4352, dtype=torch.uint8)
+    codes, scales = expected[1, 3 * 64 :], expected[1, 4096 + 3 * 4 :]
+    codes[:5], codes[16], codes[63] = torch.tensor([0x07, 0xA2, 0x44, 0x6E, 0xF1]), 0x05, 0xF0
+    scales[:4] = torch.tensor([127, 128, 114, 124])
+    assert torch.equal(cache.flatten(1), expected)
+
+
+@given(dim=st.sampled_from([64, 128]), seed=st.integers(0, 999))
+def test_mxfp4_keys_take_the_nearest_value_under_the_least_scale(dim, seed):
+    sizes = 2.0 ** torch.randint(-8, 60, (64, dim // 32, 1), generator=torch.manual_seed(seed))
+    blocks, cache = torch.randn(64, dim // 32, 32) * sizes, dsa_plugin.new_index_cache(1, index_format="mxfp4", dim=dim)
+    dsa_plugin.write_index_keys(cache, torch.arange(64), blocks.flatten(1), index_format="mxfp4")
+    scales = 2 ** (blocks.double().abs().amax(2, keepdim=True) / 6).log2().ceil()
+    grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    nearest = grid[((blocks.abs() / scales)[..., None] - grid).abs().argmin(3)] * scales * blocks.sign()
+    assert torch.equal(read_index_pages(cache, torch.tensor([0]), "mxfp4"), nearest.flatten(1))
+
+
+@pytest.mark.parametrize("poison", [torch.nan, -torch.nan, torch.inf])
+def test_an_mxfp4_block_that_is_not_finite_reads_as_nan(poison):
+    cache, key = dsa_plugin.new_index_cache(1, index_format="mxfp4"), torch.ones(1, 128)
+    key[0, 40] = poison
+    dsa_plugin.write_index_keys(cache, torch.tensor([0]), key, index_format="mxfp4")
+    assert (
+        read_index_pages(cache, torch.tensor([0]), "mxfp4")[0].nan_to_num(7).tolist() == [1] * 32 + [7] * 32 + [1] * 64
+    )
+
+
 def test_fp8_token_bytes():
     cache, token = dsa_plugin.new_kv_cache(1), torch.zeros(1, 576)
     token[0, :512:128], token[0, 575] = torch.tensor([448, 896, -224, 448]), 1.5

@@ -24,6 +24,11 @@ COVER = [
         for i, heads in enumerate(logits.HEADS)
         for next_n in range(1, 9)
     ),
+    # With MXFP4 keys: each number of scorers, and the largest variant. The simulator's tests compile more.
+    *(
+        logits.kernel(heads, next_n, 64, torch.float32, "mxfp4", query_format)
+        for heads, next_n, query_format in ((16, 2, "mxfp4"), (32, 3, "fp8"), (64, 8, "mxfp4"))
+    ),
     *(
         topk.kernel(paged, starts, not paged and shifted)
         for paged, shifted in ((True, False), (False, False), (False, True))

@@ -7,6 +7,8 @@ import pytest
 import test_attention as attention
 import test_chain as chain
 import test_logits as logits
+import test_mxfp4 as mxfp4
+import test_ragged as ragged
 import test_topk as topk
 import torch
 from inputs import indexer, ints
@@ -36,6 +38,33 @@ def test_logits(heads, next_n, page_size, dtype):
 def test_logits_share_a_batch_with_empty_requests(hopper, sms):
     hopper.sms = sms
     logits.check(indexer([0] * 40 + [4100, 0, 1] + [0] * 30 + [65, 700], "cpu"), "cute_dsl")
+
+
+# Four, three and two scorers in turn, and two that share each tile.
+@pytest.mark.parametrize(
+    ("query_format", "heads", "next_n", "page_size", "dtype"),
+    [
+        ("fp8", 32, 1, 64, torch.float32),
+        ("mxfp4", 32, 3, 128, torch.float16),
+        ("fp8", 64, 2, 32, torch.bfloat16),
+        ("mxfp4", 64, 5, 64, torch.float32),
+    ],
+)
+def test_mxfp4_logits(hopper, query_format, heads, next_n, page_size, dtype):
+    hopper.sms = 2
+    mxfp4.test_heads_draft_tokens_pages_and_output_types(TARGET, query_format, heads, next_n, page_size, dtype)
+
+
+def test_mxfp4_scales():
+    for bits in (11, 12, 60):
+        mxfp4.test_any_spread_of_a_keys_scales(TARGET, "fp8", bits)
+        mxfp4.test_any_spread_of_a_querys_scales(TARGET, 64, 5, bits)
+    mxfp4.test_the_ends_of_the_scales_range(TARGET, 0)
+    mxfp4.test_a_logit_depends_on_its_own_key_and_query_alone(TARGET)
+
+
+def test_prefill_selection():
+    ragged.test_prefill_picks_what_decoding_would(TARGET, "mxfp4", "fp8")
 
 
 # One block and a cluster, each with a share that fits shared memory and with one that is streamed.

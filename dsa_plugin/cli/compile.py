@@ -8,12 +8,13 @@ import typer
 
 from dsa_plugin.backends import choice_refusal
 from dsa_plugin.cute.cache import cache_dir
+from dsa_plugin.formats.index_cache import INDEX_FORMATS
 from dsa_plugin.formats.kv_cache import TOKEN_BYTES
 from dsa_plugin.logits import cute_dsl as logits
 from dsa_plugin.plan import ModelShape, Plan
 
 
-def _require(what: str, values: Sequence[int], served: Sequence[int]) -> None:
+def _require(what: str, values: Sequence[object], served: Sequence[object]) -> None:
     for value in values:
         if refusal := choice_refusal(what, value, served):
             raise typer.BadParameter(f"the logits kernel {refusal}")
@@ -24,16 +25,19 @@ def compile_kernels(
     next_n: Annotated[list[int], typer.Option(help="Query tokens a request.")] = [*range(1, 9)],  # noqa: B006
     page_size: Annotated[list[int], typer.Option(help="Tokens a page of the index cache.")] = [64],  # noqa: B006
     heads: Annotated[int, typer.Option(min=1, help="Most attention heads on a rank.")] = 128,
+    index_format: Annotated[list[str], typer.Option(help="Of the index cache.")] = [*INDEX_FORMATS],  # noqa: B006
 ) -> None:
     """Fill the kernel cache; no GPU is needed. Options can be repeated, and the defaults cover any SGLang server."""
     _require("heads", index_heads, logits.HEADS)
     _require("next_n", next_n, range(1, logits.MAX_NEXT_N + 1))
     _require("page size", page_size, logits.PAGE_SIZES)
+    _require("index format", index_format, INDEX_FORMATS)
     shapes = [
         ModelShape(indexer, heads, kv_format=kv_format, next_ns=tuple(next_n), page_size=page)
         for indexer, kv_format, page in itertools.product(index_heads, TOKEN_BYTES, page_size)
     ]
-    plans = [Plan(shape, logits.NAME, logits.NAME, logits.NAME, True, logits.MAX_NEXT_N) for shape in shapes]
+    backends, limit = (logits.NAME,) * 3, logits.MAX_NEXT_N
+    plans = [Plan(shape, *backends, True, limit, keys, limit) for shape in shapes for keys in index_format]
     kernels = dict.fromkeys(kernel for plan in plans for kernel in plan.kernels())
     for kernel in kernels:
         try:

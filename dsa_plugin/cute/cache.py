@@ -71,6 +71,10 @@ class Kernel:
         folder = self.module.rpartition(".")[0].replace(".", "/")
         return cache_dir() / f"{self.name}-{_fingerprint(folder)}.so"
 
+    @property
+    def is_cached(self) -> bool:
+        return _is_whole(self.path)
+
     def ensure(self) -> bool:
         """Compile into the cache unless a whole file is there. Returns whether this process compiled it."""
         path = self.path

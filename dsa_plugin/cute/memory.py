@@ -5,9 +5,9 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Float32, Int32, Int64
 
-from dsa_plugin.cute.ptx import asm, vector
+from dsa_plugin.cute.ptx import asm, pack, vector
 
 SHARED_LIMIT = 227 * 1024
 # L2 policies, as `createpolicy.fractional` encodes them for a fraction of 1.
@@ -80,6 +80,14 @@ def load_u16(at: Int32) -> Int32:
 
 def store_u16(at: Any, word: Int32) -> None:
     asm(f"st.{'global' if isinstance(at, Int64) else 'shared'}.u16 [$0], $1;", [], at, word)
+
+
+def store_float(kind: type, at: Any, value: Float32) -> None:
+    """Rounded to `kind`: one of the DSL's floats of 32 or 16 bits."""
+    if kind is Float32:
+        store(at, value)
+    else:
+        store_u16(at, pack("bf16" if kind is cutlass.BFloat16 else "f16", value, value))
 
 
 def reduce_shared(op: str, at: Int32, value: Any, condition: Any = None) -> None:

@@ -98,8 +98,27 @@ def unpack_f16(pair: Int32) -> list[Float32]:
     return asm(text, [Float32] * 2, pair, pure=True)
 
 
+def widen_e4m3(word: Int32) -> list[Int32]:
+    """Four e4m3 values as two pairs of f16."""
+    text = "{.reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b;}"
+    return asm(text, [Int32] * 2, word, pure=True)
+
+
+def warp_multiply(kind: str, a: Sequence[Int32], b: Sequence[Int32], sums: Sequence[Float32]) -> list[Float32]:
+    """A warp's MMA of 16 x 16 by 16 x 8, in `f16` or `bf16`."""
+    shape = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
+    return asm(
+        f"{shape} {vector(0, 4)}, {vector(4, 4)}, {vector(8, 2)}, {vector(10, 4)};", [Float32] * 4, *a, *b, *sums
+    )
+
+
 def multiply_pairs(kind: str, a: Int32, b: Int32) -> Int32:
     return compute(f"mul.rn.{kind}x2 $0, $1, $2;", Int32, a, b)
+
+
+def permute(low: Any, high: Any, selectors: Int32) -> Int32:
+    """Four of the eight bytes, one for each low nibble. The nibbles must be under 8."""
+    return compute("prmt.b32 $0, $1, $2, $3;", Int32, low, high, selectors)
 
 
 def popcount(bits: Int32) -> Int32:
@@ -122,6 +141,10 @@ def shift_right(bits: Int32, count: Int32) -> Int32:
 def divide(a: Int32, b: Int32) -> Int32:
     """For operands that are not negative: the DSL's `//` pays for rounding negative ones down."""
     return Int32(Uint32(a) // Uint32(b))
+
+
+def remainder(a: Int32, b: int) -> Int32:
+    return a & (b - 1) if b.bit_count() == 1 else a - b * divide(a, b)
 
 
 def _flip(bits: Int32) -> Int32:

@@ -22,7 +22,6 @@ def refusal(problem: LogitsProblem) -> str | None:
         or choice_refusal("heads", problem.heads, HEADS)
         or choice_refusal("page size", problem.page_size, PAGE_SIZES)
         or choice_refusal("dimension", problem.dim, (INDEX_DIM,))
-        or choice_refusal("index format", problem.index_format, ("fp8",))
     )
 
 
@@ -39,8 +38,12 @@ def refresh_schedule(context_lens: torch.Tensor, next_n: int, out: torch.Tensor)
 
 
 @functools.cache
-def kernel(heads: int, next_n: int, page_size: int, dtype: torch.dtype) -> Kernel:
-    return Kernel("logits.hopper.paged", heads, next_n, page_size, str(dtype).removeprefix("torch."))
+def kernel(
+    heads: int, next_n: int, page_size: int, dtype: torch.dtype, index_format: str = "fp8", query_format: str = "fp8"
+) -> Kernel:
+    return Kernel(
+        "logits.hopper.paged", heads, next_n, page_size, str(dtype).removeprefix("torch."), index_format, query_format
+    )
 
 
 def run(
@@ -51,9 +54,9 @@ def run(
     dtype: torch.dtype,
     use_pdl: bool,
 ) -> torch.Tensor:
-    q, _, kv_cache, weights, context_lens, block_table = inputs
+    q, q_scales, kv_cache, weights, context_lens, block_table = inputs
     batch, next_n, heads, _ = q.shape
-    out = q.new_empty(batch * next_n, width, dtype=dtype)
-    launch = kernel(heads, next_n, kv_cache.shape[1], dtype).launch
-    launch(q, kv_cache, weights, as_matrix(context_lens), block_table, out, sm_count(q.device), use_pdl)
+    out = weights.new_empty(batch * next_n, width, dtype=dtype)
+    launch = kernel(heads, next_n, problem.page_size, dtype, problem.index_format, problem.query_format).launch
+    launch(q, q_scales, kv_cache, weights, as_matrix(context_lens), block_table, out, sm_count(q.device), use_pdl)
     return out

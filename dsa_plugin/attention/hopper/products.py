@@ -60,10 +60,7 @@ class WarpProducts:
             yield from ([words[first : first + 2] for words in loaded] for first in (0, 2))
 
     def _multiply(self, kind: str, a: Fragment, b: list[list[Int32]], sums: Accumulator) -> Accumulator:
-        shape = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
-        text = f"{shape} {ptx.vector(0, 4)}, {ptx.vector(4, 4)}, {ptx.vector(8, 2)}, {ptx.vector(10, 4)};"
-        operands = [(*a, *words, *sums[4 * i :][:4]) for i, words in enumerate(b)]
-        return [item for inputs in operands for item in ptx.asm(text, [Float32] * 4, *inputs)]
+        return [item for i, words in enumerate(b) for item in ptx.warp_multiply(kind, a, words, sums[4 * i :][:4])]
 
     def hold(self, queries: Int32) -> Any:
         """The queries stay in registers: fetching them for each tile would double the load on shared memory."""

@@ -96,20 +96,14 @@ class Bf16Tokens:
         return ptx.where(odd, received, upper), ptx.where(odd, lower, received)
 
 
-def _widen(word: Int32) -> list[Int32]:
-    """Four e4m3 values as two pairs of f16."""
-    text = "{.reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b;}"
-    return ptx.asm(text, [Int32] * 2, word, pure=True)
-
-
 def _key_steps(words: list[Int32]) -> list[Fragment]:
-    wide = [_widen(word) for word in words]
+    wide = [ptx.widen_e4m3(word) for word in words]
     return [[wide[i + r][half] for half in (0, 1) for r in (0, 1)] for i in (0, 2)]
 
 
 def _transposed_steps(words: list[Int32]) -> list[Fragment]:
     # ldmatrix transposed pairs of bytes; the permutation finishes the job.
-    wide = [_widen(Int32(cute.arch.prmt(word, word, 0x3120))) for word in words]
+    wide = [ptx.widen_e4m3(Int32(cute.arch.prmt(word, word, 0x3120))) for word in words]
     return [wide[0] + wide[1], wide[2] + wide[3]]
 
 

@@ -1,4 +1,4 @@
-"""Paged FP8 logits. One warp streams pages into a ring in shared memory, and two warpgroups score them.
+"""Paged logits. One warp streams pages into a ring in shared memory, and several warpgroups score them.
 
 Keys are the MMA's rows and (draft token, head) pairs its columns, so the sum over heads stays within four lanes.
 """
@@ -8,53 +8,56 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, const_expr
+from cutlass import Boolean, Float32, Int32, Int64, const_expr
 
 from dsa_plugin.cute import memory, ptx, sync, wgmma
 from dsa_plugin.cute.compiler import fake_tensor
 from dsa_plugin.cute.memory import address
 from dsa_plugin.cute.sync import WARP, WARPGROUP
-from dsa_plugin.formats.index_cache import INDEX_DIM, SCALE_BYTES, token_bytes
-from dsa_plugin.logits.hopper.share import TILE, Batch, block_share, tile_count
+from dsa_plugin.formats.index_cache import INDEX_DIM, SCALE_BYTES, VALUES_PER_BYTE, token_bytes
+from dsa_plugin.logits.hopper import mxfp4, queries, wide
+from dsa_plugin.logits.hopper.keys import KEY_FORMATS
+from dsa_plugin.logits.hopper.queries import Heads
+from dsa_plugin.logits.hopper.share import TILE, Batch, block_share, pages_at, tile_count
 
-# Enough to saturate memory. With more, the queries and the first tiles queue behind the rest.
-STAGES = 6
-TOKEN_BYTES = token_bytes("fp8")
-SCORERS = 2
 MAX_COLUMNS = 256
-_SHORT_FLOATS = {"bfloat16": "bf16", "float16": "f16"}
 
 
 class PagedLogits:
-    def __init__(self, heads: int, next_n: int, page_size: int, dtype: str) -> None:
-        self.heads, self.next_n, self.page_size, self.dtype = heads, next_n, page_size, dtype
+    def __init__(self, heads: int, next_n: int, page_size: int, out_type: type, index_format: str) -> None:
+        self.heads, self.next_n, self.page_size, self.out_type = heads, next_n, page_size, out_type
+        self.keys, self.tile_bytes = KEY_FORMATS[index_format](heads * next_n), TILE * token_bytes(index_format)
+        self.scorers, self.stages = self.keys.scorers, self.keys.stages
+        # A parity cannot tell a stage's phase from the one two before, so a stage always has the same scorer.
+        assert self.stages % self.scorers == 0
         # Scorers take tiles in turn. If one MMA cannot hold all draft tokens, both take each tile, for half of them.
-        self.take_turns = heads * next_n <= MAX_COLUMNS
-        self.tokens = next_n if self.take_turns else -(-next_n // SCORERS)
+        self.turns = self.scorers if heads * next_n <= MAX_COLUMNS else 1
+        self.tokens = -(-next_n * self.turns // self.scorers)
         self.columns = heads * self.tokens
         assert self.columns <= MAX_COLUMNS
         self.shared = memory.SharedMemory()
         self.sQ = self.shared.take(next_n, heads * INDEX_DIM, wgmma.ALIGNMENT)
-        self.sKeys = self.shared.take(STAGES, TILE * TOKEN_BYTES, 128)
-        self.full = self.shared.take(STAGES, 8)
-        self.empty = self.shared.take(STAGES, 8)
+        self.sKeys = self.shared.take(self.stages, self.tile_bytes, 128)
+        self.full = self.shared.take(self.stages, 8)
+        self.empty = self.shared.take(self.stages, 8)
 
     @cute.jit
     def __call__(
         self,
         mQ: cute.Tensor,
+        mQScales: cute.Tensor | None,
         mCache: cute.Tensor,
         mWeights: cute.Tensor,
         mLengths: cute.Tensor,
         mTable: cute.Tensor,
         mOut: cute.Tensor,
         blocks: Int32,
-        use_pdl: cutlass.Boolean,
+        use_pdl: Boolean,
         stream: Any,
     ) -> None:
-        self.dsa_paged_logits(mQ, mCache, mWeights, mLengths, mTable, mOut).launch(
+        self.dsa_paged_logits(mQ, mQScales, mCache, mWeights, mLengths, mTable, mOut).launch(
             grid=(blocks, 1, 1),
-            block=((SCORERS + 1) * WARPGROUP, 1, 1),
+            block=((self.scorers + 1) * WARPGROUP, 1, 1),
             # If two blocks fitted an SM, dependent launch would double up on those that are free first.
             smem=max(self.shared.size, memory.SHARED_LIMIT // 2 + 1024),
             min_blocks_per_mp=1,
@@ -67,6 +70,7 @@ class PagedLogits:
     def dsa_paged_logits(
         self,
         mQ: cute.Tensor,
+        mQScales: cute.Tensor | None,
         mCache: cute.Tensor,
         mWeights: cute.Tensor,
         mLengths: cute.Tensor,
@@ -74,20 +78,20 @@ class PagedLogits:
         mOut: cute.Tensor,
     ) -> None:
         thread, warp = sync.thread_index(), sync.warp_index()
-        if thread < STAGES:
+        if thread < self.stages:
             sync.init_mbarrier(self.full[thread], 1)
-            sync.init_mbarrier(self.empty[thread], 4 if self.take_turns else 4 * SCORERS)
+            sync.init_mbarrier(self.empty[thread], 4 * self.scorers // self.turns)
         sync.sync_block()
         batch = Batch(mLengths, self.next_n, cutlass.min(mOut.shape[1], mTable.shape[1] * self.page_size))
-        if warp >= 4 * SCORERS:
+        if warp >= 4 * self.scorers:
             if const_expr(self.columns > 128):
                 cute.arch.setmaxregister_decrease(40)
-            if warp == 4 * SCORERS:
+            if warp == 4 * self.scorers:
                 self.walk(batch, self.load_run, (mCache, mTable))
         else:
             if const_expr(self.columns > 128):
                 cute.arch.setmaxregister_increase(232)
-            self.walk(batch, self.score_run, (mQ, mWeights, mOut, warp))
+            self.walk(batch, self.score_run, (mQ, mQScales, mCache, mWeights, mTable, mOut, warp))
 
     @cute.jit
     def walk(self, batch: Batch, visit: cutlass.Constexpr, context: tuple[Any, ...]) -> None:
@@ -103,21 +107,19 @@ class PagedLogits:
             tiles = tile_count(batch, request)
 
     def pages_of(self, mCache: cute.Tensor, mTable: cute.Tensor, request: Int32, tile: Int32) -> list[Int32]:
-        """Entries past a request's length may be anything, so they are held inside the table and the cache."""
         columns = [ptx.divide(tile * TILE + token, self.page_size) for token in range(0, TILE, self.page_size)]
-        entries = [memory.load(Int32, address(mTable, request, cutlass.min(c, mTable.shape[1] - 1))) for c in columns]
-        return [cutlass.min(cutlass.max(page, 0), mCache.shape[0] - 1) for page in entries]
+        return pages_at(mCache, mTable, request, columns)
 
     def copy_tile(self, pages: list[Int64], tile: Int32, stage: Int32) -> None:
         """A stage has the layout of a page of 64."""
         keys, full = self.sKeys[stage], self.full[stage]
-        sync.expect_bytes(full, TILE * TOKEN_BYTES)
+        sync.expect_bytes(full, self.tile_bytes)
         if self.page_size == TILE:
-            memory.bulk_copy(keys, pages[0], TILE * TOKEN_BYTES, full, memory.EVICT_FIRST)
+            memory.bulk_copy(keys, pages[0], self.tile_bytes, full, memory.EVICT_FIRST)
             return
         tokens, first = min(TILE, self.page_size), (tile * TILE) & (self.page_size - 1)
         for part, page in enumerate(pages):
-            for plane, width in ((0, INDEX_DIM), (INDEX_DIM, SCALE_BYTES)):
+            for plane, width in ((0, self.keys.KEY_BYTES), (self.keys.KEY_BYTES, SCALE_BYTES)):
                 target = keys + (TILE * plane + part * tokens * width)
                 source = page + Int64(self.page_size * plane + first * width)
                 memory.bulk_copy(target, source, tokens * width, full, memory.EVICT_FIRST)
@@ -129,7 +131,7 @@ class PagedLogits:
         """The lanes look up 32 tiles at once, then take turns to copy theirs."""
         lane = sync.lane_index()
         for start in cutlass.range(0, count, WARP, unroll=1):
-            tile, (stage, phase) = first_tile + start + lane, sync.ring_place(step + start + lane, STAGES)
+            tile, (stage, phase) = first_tile + start + lane, sync.ring_place(step + start + lane, self.stages)
             pages = [address(mCache, page) for page in self.pages_of(mCache, mTable, request, tile)]
             for turn in cutlass.range(cutlass.min(WARP, count - start), unroll=1):
                 if lane == turn:
@@ -137,30 +139,18 @@ class PagedLogits:
                     self.copy_tile(pages, tile, stage)
                 cute.arch.sync_warp()
 
-    def stage_queries(self, q: Int64) -> None:
-        """A dot product ignores the order of its terms, so the queries are permuted to the order of `load_keys`."""
-        threads, chunks = SCORERS * WARPGROUP, self.next_n * self.heads * INDEX_DIM // 16
-        # Where a round has threads to spare, they copy a chunk a second time.
-        mine = [
-            first + (sync.thread_index() & (min(threads, chunks - first) - 1)) for first in range(0, chunks, threads)
-        ]
-        vectors = [memory.load_vector(Int32, q + Int64(16 * chunk)) for chunk in mine]
+    def stage_queries(self, heads: Heads) -> None:
+        threads = self.scorers * WARPGROUP
+        chunks = queries.load_chunks(heads, self.next_n * self.heads, threads)
         sync.sync_group(1, threads)  # the last request's MMAs are done
-        for chunk, words in zip(mine, vectors, strict=True):
+        for chunk, words in chunks:
             for i, word in enumerate(words):
-                memory.store(self.sQ[0] + wgmma.swizzled(chunk >> 3, (chunk & 4) + i) + 4 * (chunk & 3), word)
+                memory.store(self.sQ[0] + self.keys.query_offset(chunk, i), word)
         memory.publish_to_async_proxy()
         sync.sync_group(1, threads)
 
-    def load_keys(self, keys: Int32, row: Int32, quad: Int32) -> list[list[Int32]]:
-        """A fragments for rows `row` and `row + 8`. Odd rows load their halves in reverse, or banks would conflict."""
-        odd = row & 1
-        words = []
-        for r in (0, 8):
-            start = keys + (row + r) * INDEX_DIM + 16 * quad
-            first, second = (memory.load_vector(Int32, start + 64 * half) for half in (odd, odd ^ 1))
-            words.append([ptx.where(odd, b, a) for a, b in zip(first + second, second + first, strict=True)])
-        return [[words[r][2 * k + half] for half in (0, 1) for r in (0, 1)] for k in range(wgmma.STEPS_PER_ROW)]
+    def tiles_before_turn(self, scorer: Int32, step: Int32) -> Int32:
+        return (step ^ scorer) & 1 if self.turns == 2 else ptx.remainder(scorer + (self.turns - 1) * step, self.turns)
 
     def sum_heads(self, dots: list[Float32], gates: list[Float32], token: int) -> list[Float32]:
         """This lane's quarter of the sum over heads, for each of its two keys."""
@@ -171,15 +161,14 @@ class PagedLogits:
                 sums[i // 2] = ptx.fma(gates[2 * octet + i % 2], dot + ptx.fabs(dot), sums[i // 2])
         return sums
 
-    def score_tile(self, gates: list[Float32], queries: Int32, step: Int32, warp: Int32, targets: list[Int64]) -> None:
-        lane, (stage, phase) = sync.lane_index(), sync.ring_place(step, STAGES)
+    def score_tile(self, gates: list[Float32], columns: Int32, step: Int32, warp: Int32, targets: list[Int64]) -> Int32:
+        """Returns the drop of this lane's keys."""
+        lane, (stage, phase) = sync.lane_index(), sync.ring_place(step, self.stages)
         row, quad = 16 * (warp & 3) + (lane >> 2), lane & 3
         sync.await_phase(self.full[stage], phase)
-        fragments = self.load_keys(self.sKeys[stage], row, quad)
-        scale = memory.load(Float32, self.sKeys[stage] + TILE * INDEX_DIM + SCALE_BYTES * (row + 8 * (quad & 1)))
-        dots = None
-        for k, fragment in enumerate(wgmma.begin(fragments)):
-            dots = wgmma.multiply("e4m3", fragment, queries, k * wgmma.STEP_BYTES, self.columns, dots)
+        rows, dots = self.keys.load(self.sKeys[stage], row, quad), None
+        for k, fragment in enumerate(wgmma.begin(rows.fragments)):
+            dots = wgmma.multiply("e4m3", fragment, columns, k * wgmma.STEP_BYTES, self.columns, dots)
         wgmma.commit()
         sync.arrive_for_warp(self.empty[stage])
         dots = wgmma.finish(dots or [])
@@ -187,17 +176,17 @@ class PagedLogits:
         tokens = [min(token, self.tokens - 1) for token in range(2 * len(targets))]
         quarters = [quarter for token in tokens for quarter in self.sum_heads(dots, gates, token)]
         for (_, total), target in zip(sync.scatter_reduce(add, quarters, (1, 2)), targets, strict=True):
-            logit = total * scale
-            if self.dtype in _SHORT_FLOATS:
-                memory.store_u16(target, ptx.pack(_SHORT_FLOATS[self.dtype], logit, logit))
-            else:
-                memory.store(target, logit)
+            memory.store_float(self.out_type, target, total * rows.scale)
+        return rows.drop
 
     @cute.jit
     def score_run(
         self,
         mQ: cute.Tensor,
+        mQScales: cute.Tensor | None,
+        mCache: cute.Tensor,
         mWeights: cute.Tensor,
+        mTable: cute.Tensor,
         mOut: cute.Tensor,
         warp: Int32,
         request: Int32,
@@ -209,30 +198,44 @@ class PagedLogits:
         # With an odd number of draft tokens to share, both scorers write the middle one, to the same bits.
         token = scorer * (self.next_n - self.tokens)
         row = request * self.next_n + token
-        skip = (step ^ scorer) & 1 if const_expr(self.take_turns) else Int32(0)
-        weights = address(mWeights, row, 2 * (lane & 3))
-        pairs = [memory.load_vector(Float32, weights + 4 * column, 2) for column in range(0, self.columns, 8)]
-        self.stage_queries(address(mQ, request))
-        gates = [0.5 * weight for pair in pairs for weight in pair]
-        queries = wgmma.descriptor(self.sQ[token])
+        skip = self.tiles_before_turn(scorer, step)
+        scales = None if const_expr(mQScales is None) else address(mQScales, request)
+        heads = Heads(address(mQ, request), scales, address(mWeights, request * self.next_n))
+        weights = queries.load_columns(Float32, address(mWeights, row), self.columns)
+        self.stage_queries(heads)
+        gates, wide_tokens = [0.5 / self.keys.GAIN * weight for weight in weights], Int32(0)
+        if const_expr(mQScales is not None):
+            scales = queries.load_columns(Int32, address(mQScales, request, token), self.columns)
+            gates, wide_tokens = queries.fold_scales(gates, scales, self.tokens)
+        columns = wgmma.descriptor(self.sQ[token])
         position = first_tile * TILE + 16 * (warp & 3) + (lane >> 2) + 8 * (lane & 1)
         tokens = [cutlass.min(t + ((lane >> 1) & 1), self.tokens - 1) for t in range(0, self.tokens, 2)]
         targets = [address(mOut, row + t, position) for t in tokens]
-        for i in cutlass.range(skip, count, SCORERS if self.take_turns else 1, unroll=1):
+        drop = Int32(0)
+        for i in cutlass.range(skip, count, self.turns, unroll=1):
             offset = Int64(i * (TILE * mOut.element_type.width // 8))
-            self.score_tile(gates, queries, step + i, warp, [target + offset for target in targets])
+            moved = [target + offset for target in targets]
+            drop = cutlass.max(drop, self.score_tile(gates, columns, step + i, warp, moved))
+        if const_expr(self.keys.CAN_BE_WIDE):  # noqa: SIM102 (only the outer test is made while compiling)
+            if (sync.ballot(drop > mxfp4.MAX_DROP) | wide_tokens) != 0:
+                cute.arch.sync_warp()  # orders the new stores after the other lanes' first ones
+                for i in cutlass.range(skip, count, self.turns, unroll=1):
+                    place = request, position + i * TILE, wide_tokens, token
+                    wide.score_again(mCache, mTable, mOut, heads, *place, self.tokens, self.next_n, self.heads)
 
 
-def build(heads: int, next_n: int, page_size: int, dtype: str) -> tuple[Any, ...]:
+def build(heads: int, next_n: int, page_size: int, dtype: str, index_format: str, query_format: str) -> tuple[Any, ...]:
     out_type = {"float32": Float32, "bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}[dtype]
+    q_type = cutlass.Float8E4M3FN if query_format == "fp8" else cutlass.Uint8
     return (
-        PagedLogits(heads, next_n, page_size, dtype),
-        fake_tensor(cutlass.Float8E4M3FN, None, next_n, heads, INDEX_DIM, dense_dims=4, align=16),
-        fake_tensor(cutlass.Uint8, None, page_size, 1, TOKEN_BYTES, align=16),
+        PagedLogits(heads, next_n, page_size, out_type, index_format),
+        fake_tensor(q_type, None, next_n, heads, INDEX_DIM // VALUES_PER_BYTE[query_format], dense_dims=4, align=16),
+        None if query_format == "fp8" else fake_tensor(Int32, None, next_n, heads, dense_dims=3, align=16),
+        fake_tensor(cutlass.Uint8, None, page_size, 1, token_bytes(index_format), align=16),
         fake_tensor(Float32, None, heads, dense_dims=2, align=16),
         fake_tensor(Int32, None, None, dense_dims=0),
         fake_tensor(Int32, None, None),
         fake_tensor(out_type, None, None),
         Int32(1),
-        cutlass.Boolean(True),
+        Boolean(True),
     )

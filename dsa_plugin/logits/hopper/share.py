@@ -6,8 +6,9 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
-from dsa_plugin.cute import ptx, sync
+from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.lengths import row_length
+from dsa_plugin.cute.memory import address
 
 TILE = 64
 
@@ -19,6 +20,12 @@ class Batch:
     mLengths: cute.Tensor
     next_n: int
     capacity: Int32
+
+
+def pages_at(mCache: cute.Tensor, mTable: cute.Tensor, request: Int32, columns: list[Int32]) -> list[Int32]:
+    """Entries past a request's length may be anything, so they are held inside the table and the cache."""
+    entries = [memory.load(Int32, address(mTable, request, cutlass.min(c, mTable.shape[1] - 1))) for c in columns]
+    return [cutlass.min(cutlass.max(page, 0), mCache.shape[0] - 1) for page in entries]
 
 
 def tile_count(batch: Batch, request: Int32) -> Int32:
