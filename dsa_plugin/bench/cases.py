@@ -50,7 +50,7 @@ class Case(NamedTuple):
             return [self.context] * self.batch
         return [int(131072 * 50 ** (-(i * 13 % 32) / 31)) for i in range(self.batch)]
 
-    def floor_us(self, kv_format: str) -> float:
+    def floor_us(self, kv_format: str, index_format: str = "fp8") -> float:
         """Each index key and each pick read once, or the useful FLOPs if those take longer. Top-k counts as free."""
         keys, picks = sum(self.lengths), self.next_n * sum(min(length, TOP_K) for length in self.lengths)
         logits_flops = 2 * keys * self.next_n * self.index_heads * index_cache.INDEX_DIM
@@ -58,7 +58,8 @@ class Case(NamedTuple):
         distinct_picks = sum(min(length, self.next_n * TOP_K) for length in self.lengths)
         attention_bytes = distinct_picks * kv_cache.TOKEN_BYTES[kv_format] + 2 * self.rows * self.heads * head_values
         logits = max(
-            (keys + self.rows * self.index_heads) * index_cache.token_bytes("fp8") / _BYTES, logits_flops / _FP8_FLOPS
+            (keys + self.rows * self.index_heads) * index_cache.token_bytes(index_format) / _BYTES,
+            logits_flops / _FP8_FLOPS,
         )
         return logits + max(attention_bytes / _BYTES, 2 * picks * self.heads * head_values / _BF16_FLOPS)
 

@@ -1,4 +1,4 @@
-"""Times that the scoreboard cannot show: awkward scores, unused capacity, and the host's share of an eager call."""
+"""Times that the scoreboard cannot show: awkward scores, unused capacity, few heads, and an eager call's host time."""
 
 import functools
 import statistics
@@ -37,7 +37,18 @@ def _selection(work: Workload, capacity: int) -> float:
     table = torch.nn.functional.pad(work.table, (0, capacity // PAGE_SIZE - work.table.shape[1]))
     others = work.weights, work.context_lens, table, TOP_K
     return graph_microseconds(
-        lambda layer: dsa_plugin.select_tokens(work.index_q, layer.index_cache, *others), work.layers
+        lambda layer: dsa_plugin.select_tokens(work.index_q, layer.index_caches["fp8"], *others), work.layers
+    )
+
+
+def _triton_logits(pools: Pools, heads: int) -> float:
+    work = Workload(SCOREBOARD[0]._replace(index_heads=heads, batch=16, context=65536), pools)
+    others = work.weights, work.context_lens, work.table, None, work.width
+    return graph_microseconds(
+        lambda layer: dsa_plugin.fp8_paged_mqa_logits(
+            work.index_q, layer.index_caches["fp8"], *others, backend="triton"
+        ),
+        work.layers,
     )
 
 
@@ -55,7 +66,7 @@ def _host_microseconds(call: Callable[[], object]) -> float:
 
 def _eager(work: Workload) -> dict[str, float]:
     layer = work.layers[0]
-    indexer = work.index_q, layer.index_cache, work.weights, work.context_lens, work.table
+    indexer = work.index_q, layer.index_caches["fp8"], work.weights, work.context_lens, work.table
     score = functools.partial(dsa_plugin.fp8_paged_mqa_logits, *indexer, None, work.width)
     select = functools.partial(dsa_plugin.select_tokens, *indexer, TOP_K)
     top_k = functools.partial(dsa_plugin.topk, score(), work.row_lengths, TOP_K, block_table=work.row_table)
@@ -69,5 +80,6 @@ def measure_edges(pools: Pools) -> dict[str, dict[str, float]]:
     return {
         **{f"top-k of {rows} x {n}": _top_k(rows, n) for rows, n in ((1, 131072), (64, 131072), (8192, 8192))},
         "selection over 4096 tokens": {f"capacity {size}": _selection(work, size) for size in (8192, MAX_CONTEXT)},
+        "triton logits of 16 x 65536": {f"{heads} heads": _triton_logits(pools, heads) for heads in (4, 8, 16, 32, 64)},
         "host time of an eager call": _eager(work),
     }

@@ -1,10 +1,9 @@
 """Times one case: our chain, stock SGLang's, and the fastest mix of public kernels."""
 
 import functools
-import importlib.metadata
 import statistics
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +13,8 @@ from dsa_plugin.bench.cases import TOP_K, Case
 from dsa_plugin.bench.peers import Peer, Stage
 from dsa_plugin.bench.timing import graph_microseconds
 from dsa_plugin.bench.workload import SOFTMAX_SCALE, Layer, Pools, Workload
+from dsa_plugin.logits.op import paged_mqa_logits
+from dsa_plugin.versions import installed_versions
 
 OURS = "ours"
 # Each peer column, and the KV format on which ours is compared with it.
@@ -22,12 +23,23 @@ COMPARISONS = {"stock_fp8": "fp8", "best_fp8": "fp8", "stock_bf16": "bf16"}
 _MAX_ERROR = 0.02
 
 
+class Variant(NamedTuple):
+    """Which of our kernels are timed."""
+
+    backend: str = "auto"
+    index_format: str = "fp8"
+
+
 @dataclass
 class Result:
     case: Case
     chains_us: dict[str, float] = field(default_factory=dict)
     stages_us: dict[str, dict[str, float]] = field(default_factory=dict)
     missing_peers: dict[str, str] = field(default_factory=dict)
+    index_format: str = "fp8"
+
+    def floor_us(self, kv_format: str) -> float:
+        return self.case.floor_us(kv_format, self.index_format)
 
     def speedup(self, peer: str) -> float | None:
         return self.chains_us[peer] / self.chains_us[f"ours_{COMPARISONS[peer]}"] if peer in self.chains_us else None
@@ -37,7 +49,7 @@ class Result:
             **self.case._asdict(),
             "chains_us": self.chains_us,
             "speedups": {peer: self.speedup(peer) for peer in COMPARISONS},
-            "floors_us": {kv_format: self.case.floor_us(kv_format) for kv_format in peers.ATTENTION},
+            "floors_us": {kv_format: self.floor_us(kv_format) for kv_format in peers.ATTENTION},
             "stages_us": self.stages_us,
             "missing_peers": self.missing_peers,
         }
@@ -50,9 +62,7 @@ def mean_speedups(results: list[Result]) -> dict[str, float]:
 
 
 def environment() -> dict[str, str]:
-    installed = {package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()}
-    versions = {name: installed[name] for name in ("dsa-plugin", "triton", *peers.PACKAGES) if name in installed}
-    return {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, **versions}
+    return {"gpu": torch.cuda.get_device_name(), **installed_versions()}
 
 
 def _require_close(name: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
@@ -62,26 +72,29 @@ def _require_close(name: str, actual: torch.Tensor, expected: torch.Tensor) -> N
 
 
 class _Measurement:
-    def __init__(self, case: Case, pools: Pools) -> None:
-        self.work, self.result = Workload(case, pools), Result(case)
+    def __init__(self, case: Case, pools: Pools, ours: Variant) -> None:
+        self.work, self.result, self.ours = Workload(case, pools), Result(case, index_format=ours.index_format), ours
         self.stages: dict[str, dict[str, Stage]] = {}
 
-    def logits(self, cache: torch.Tensor, backend: str = "auto", requests: int | None = None) -> torch.Tensor:
-        work = self.work
+    def logits(self, layer: Layer, variant: Variant | None = None, requests: int | None = None) -> torch.Tensor:
+        work, (backend, index_format) = self.work, variant or self.ours
         q, weights = work.index_q[:requests], work.weights[: requests and requests * work.case.next_n]
-        lengths, table = work.context_lens[:requests], work.table[:requests]
-        return dsa_plugin.fp8_paged_mqa_logits(q, cache, weights, lengths, table, None, work.width, backend=backend)
+        inputs = q, layer.index_caches[index_format], weights, work.context_lens[:requests], work.table[:requests]
+        return paged_mqa_logits(index_format, *inputs, None, work.width, backend=backend)
 
-    def topk(self, logits: torch.Tensor, backend: str = "auto") -> torch.Tensor:
-        return dsa_plugin.topk(logits, self.work.row_lengths, TOP_K, block_table=self.work.row_table, backend=backend)
+    def topk(self, logits: torch.Tensor, backend: str | None = None) -> torch.Tensor:
+        lengths, table = self.work.row_lengths, self.work.row_table
+        return dsa_plugin.topk(logits, lengths, TOP_K, block_table=table, backend=backend or self.ours.backend)
 
-    def attention(self, cache: torch.Tensor, picks: torch.Tensor, backend: str = "auto") -> torch.Tensor:
-        return dsa_plugin.sparse_mla(self.work.q[: len(picks)], cache, picks, SOFTMAX_SCALE, backend=backend)
+    def attention(self, cache: torch.Tensor, picks: torch.Tensor, backend: str | None = None) -> torch.Tensor:
+        q = self.work.q[: len(picks)]
+        return dsa_plugin.sparse_mla(q, cache, picks, SOFTMAX_SCALE, backend=backend or self.ours.backend)
 
     def our_chain(self, kv_format: str, layer: Layer) -> torch.Tensor:
-        work = self.work
-        inputs = work.index_q, layer.index_cache, work.weights, work.context_lens, work.table
-        return self.attention(layer.kv_caches[kv_format], dsa_plugin.select_tokens(*inputs, TOP_K))
+        work, (backend, index_format) = self.work, self.ours
+        inputs = work.index_q, layer.index_caches[index_format], work.weights, work.context_lens, work.table
+        picks = dsa_plugin.select_tokens(*inputs, TOP_K, index_format=index_format, backend=backend)
+        return self.attention(layer.kv_caches[kv_format], picks)
 
     def time_stage(self, stage: str, ours: Stage, rivals: dict[str, Peer], calls: list[tuple[Any, ...]]) -> None:
         kernels = self.stages[stage] = {OURS: ours}
@@ -98,12 +111,12 @@ class _Measurement:
     def time_stages(self) -> None:
         """Each kernel on its own, checked against the reference on the first layer."""
         layers, length = self.work.layers, int(self.work.row_lengths[0])
-        self.time_stage("logits", self.logits, peers.LOGITS, [(layer.index_cache,) for layer in layers])
-        expected = self.logits(layers[0].index_cache, "torch", requests=1)[0, :length]
+        self.time_stage("logits", self.logits, peers.LOGITS, [(layer,) for layer in layers])
         for name, kernel in self.stages["logits"].items():
-            _require_close(name, kernel(layers[0].index_cache)[0, :length], expected)
+            reference = Variant("torch", self.ours.index_format if name == OURS else "fp8")
+            _require_close(name, kernel(layers[0])[0, :length], self.logits(layers[0], reference, 1)[0, :length])
 
-        logits = [self.logits(layer.index_cache) for layer in layers]
+        logits = [self.logits(layer) for layer in layers]
         self.time_stage("topk", self.topk, peers.TOPK, [(scores,) for scores in logits])
         expected = self.topk(logits[0], "torch").sort().values
         for name, kernel in self.stages["topk"].items():
@@ -120,7 +133,7 @@ class _Measurement:
     def peer_chain(self, kv_format: str, names: list[str]) -> float:
         logits, topk, attend = (self.stages[s][name] for s, name in zip(_stages(kv_format), names, strict=True))
         return graph_microseconds(
-            lambda layer: attend(layer.kv_caches[kv_format], topk(logits(layer.index_cache))), self.work.layers
+            lambda layer: attend(layer.kv_caches[kv_format], topk(logits(layer))), self.work.layers
         )
 
     def time_chains(self) -> None:
@@ -146,9 +159,9 @@ def _stages(kv_format: str) -> tuple[str, str, str]:
     return "logits", "topk", f"attention_{kv_format}"
 
 
-def measure(case: Case, pools: Pools) -> Result:
+def measure(case: Case, pools: Pools, ours: Variant) -> Result:
     torch.cuda.empty_cache()  # returns the memory of earlier cases' graphs
-    measurement = _Measurement(case, pools)
+    measurement = _Measurement(case, pools, ours)
     measurement.time_stages()
     measurement.time_chains()
     return measurement.result

@@ -12,13 +12,12 @@ import torch
 
 from dsa_plugin.backends import sm_count
 from dsa_plugin.bench.cases import PAGE_SIZE, TOP_K
-from dsa_plugin.bench.workload import SOFTMAX_SCALE, Workload
+from dsa_plugin.bench.workload import SOFTMAX_SCALE, Layer, Workload
 from dsa_plugin.formats.kv_cache import LATENT_DIM, TOKEN_BYTES
 
-# From an index cache to logits; from logits to picks; from a KV cache and picks to the output.
+# From a layer to logits; from logits to picks; from a KV cache and picks to the output.
 Stage = Callable[..., torch.Tensor]
 Peer = Callable[[Workload], Stage | None]
-PACKAGES = ("sglang", "sgl-deep-gemm", "sgl-flash-mla", "sglang-kernel", "flashinfer-python")
 _SGLANG_OPS = "sglang.kernels.ops.attention"
 
 
@@ -31,7 +30,8 @@ def _deep_gemm(work: Workload, next_n: int) -> Stage | None:
     table = work.row_table[::next_n].contiguous()
     schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, sm_count(q.device))
 
-    def call(cache: torch.Tensor) -> torch.Tensor:
+    def call(layer: Layer) -> torch.Tensor:
+        cache = layer.index_caches["fp8"]
         logits = deep_gemm.fp8_paged_mqa_logits(q, cache, work.weights, lengths, table, schedule, work.width)
         return logits.as_strided(logits.shape, (work.width, 1))  # a single row comes back with another stride
 

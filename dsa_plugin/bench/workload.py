@@ -16,18 +16,23 @@ _WRITE_TOKENS = 1 << 18
 
 
 class Layer(NamedTuple):
-    index_cache: torch.Tensor
+    index_caches: dict[str, torch.Tensor]
     kv_caches: dict[str, torch.Tensor]
 
 
 class Pools:
-    """20 GB of caches, filled once for all cases."""
+    """20 GB of caches, filled once for all cases. The peers read FP8 keys, whatever `index_format` ours read."""
 
-    def __init__(self) -> None:
-        self.index = dsa_plugin.new_index_cache(_INDEX_TOKENS // PAGE_SIZE, PAGE_SIZE, "cuda")
+    def __init__(self, index_format: str = "fp8") -> None:
+        self.index = {
+            name: dsa_plugin.new_index_cache(_INDEX_TOKENS // PAGE_SIZE, PAGE_SIZE, "cuda", index_format=name)
+            for name in dict.fromkeys(("fp8", index_format))
+        }
         self.kv = {kv_format: dsa_plugin.new_kv_cache(MAX_TOKENS, kv_format, "cuda") for kv_format in TOKEN_BYTES}
         for slots in torch.arange(_INDEX_TOKENS, device="cuda").split(_WRITE_TOKENS):
-            dsa_plugin.write_index_keys(self.index, slots, torch.randn(len(slots), INDEX_DIM, device="cuda"))
+            keys = torch.randn(len(slots), INDEX_DIM, device="cuda")
+            for name, cache in self.index.items():
+                dsa_plugin.write_index_keys(cache, slots, keys, index_format=name)
         for slots in torch.arange(MAX_TOKENS, device="cuda").split(_WRITE_TOKENS):
             tokens = torch.randn(len(slots), QK_DIM, device="cuda")
             for cache in self.kv.values():
@@ -36,10 +41,10 @@ class Pools:
     def layer(self, number: int, pages: int) -> Layer:
         """Parts are reused only after gigabytes of other reads."""
 
-        def part(pool: torch.Tensor, size: int) -> torch.Tensor:
-            return pool[number % (len(pool) // size) * size :][:size]
+        def parts(pools: dict[str, torch.Tensor], size: int) -> dict[str, torch.Tensor]:
+            return {name: pool[number % (len(pool) // size) * size :][:size] for name, pool in pools.items()}
 
-        return Layer(part(self.index, pages), {name: part(pool, pages * PAGE_SIZE) for name, pool in self.kv.items()})
+        return Layer(parts(self.index, pages), parts(self.kv, pages * PAGE_SIZE))
 
 
 class Workload:

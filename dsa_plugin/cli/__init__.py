@@ -5,6 +5,7 @@ import typer
 from dsa_plugin.cli.bench import bench
 from dsa_plugin.cli.compile import compile_kernels
 from dsa_plugin.cli.demo import demo
+from dsa_plugin.cli.doctor import doctor
 
 app = typer.Typer(
     help="DeepSeek Sparse Attention kernels for Hopper.",
@@ -13,5 +14,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(demo)
+app.command()(doctor)
 app.command("compile")(compile_kernels)
 app.command()(bench)

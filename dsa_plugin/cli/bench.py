@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 import typer
@@ -14,7 +14,7 @@ from rich.table import Table
 from dsa_plugin.backends import hopper_refusal
 from dsa_plugin.bench.cases import SCOREBOARD, random_cases
 from dsa_plugin.bench.edges import measure_edges
-from dsa_plugin.bench.measure import COMPARISONS, Result, environment, mean_speedups, measure
+from dsa_plugin.bench.measure import COMPARISONS, Result, Variant, environment, mean_speedups, measure
 from dsa_plugin.bench.workload import Pools
 from dsa_plugin.formats.kv_cache import TOKEN_BYTES
 
@@ -27,7 +27,7 @@ def _table(kv_format: str, results: list[Result]) -> Table:
     for result in results:
         times = result.chains_us
         rivals = [f"{times[p]:.1f} {result.speedup(p):.2f}x" if p in times else "-" for p in peers]
-        ours, floor = times[f"ours_{kv_format}"], result.case.floor_us(kv_format)
+        ours, floor = times[f"ours_{kv_format}"], result.floor_us(kv_format)
         table.add_row(result.case.name, f"{ours:.1f}", f"{floor:.1f}", *rivals)
     return table
 
@@ -68,6 +68,8 @@ def bench(
     match: Annotated[str, typer.Option(help="Run only the cases whose name contains this, such as tp8/n4.")] = "",
     random: Annotated[int, typer.Option(min=0, help="Run this many random shapes instead of the scoreboard.")] = 0,
     edges: Annotated[bool, typer.Option("--edges", help="Instead, time awkward scores and eager calls.")] = False,
+    backend: Annotated[Literal["auto", "cute_dsl", "triton"], typer.Option(help="Of our three stages.")] = "auto",
+    index_format: Annotated[Literal["fp8", "mxfp4"], typer.Option(help="Of our keys. The peers read FP8.")] = "fp8",
     seed: Annotated[int, typer.Option(help="Of the random shapes and of the data.")] = 0,
     json_file: Annotated[
         Path | None, typer.Option("--json", dir_okay=False, help="Also write the results here.")
@@ -77,13 +79,15 @@ def bench(
     cases = [case for case in random_cases(random, seed) or SCOREBOARD if match in case.name]
     if not cases:
         raise typer.BadParameter(f"no case's name contains {match!r}; they look like {SCOREBOARD[0].name}")
+    if edges and Variant(backend, index_format) != Variant():
+        raise typer.BadParameter("--edges takes neither --backend nor --index-format")
     if json_file and not json_file.parent.is_dir():
         raise typer.BadParameter(f"{json_file.parent} is not a folder")
     if refusal := hopper_refusal(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
         raise SystemExit(f"dsa-plugin bench {refusal}")
     torch.manual_seed(seed)
-    pools = Pools()
+    pools, ours = Pools(index_format), Variant(backend, index_format)
     if edges:
         return _report_edges(measure_edges(pools), json_file)
-    results = [measure(case, pools) for case in track(cases, "Timing", console=Console(stderr=True), transient=True)]
-    report(results, environment(), json_file)
+    progress = track(cases, "Timing", console=Console(stderr=True), transient=True)
+    report([measure(case, pools, ours) for case in progress], environment() | ours._asdict(), json_file)
