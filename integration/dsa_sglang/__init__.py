@@ -3,7 +3,7 @@
 from typing import Any
 
 from dsa_plugin.config import DSAConfig
-from dsa_sglang import compat, flags
+from dsa_sglang import compat, flags, mxfp4
 from dsa_sglang.takeover import Takeover
 
 
@@ -17,7 +17,14 @@ def register() -> None:
         return
     HookRegistry.register("sglang.srt.server_args.ServerArgs.add_cli_args", flags.add_to_parser, HookType.BEFORE)
     HookRegistry.register("sglang.srt.server_args.ServerArgs.from_cli_args", flags.export, HookType.BEFORE)
+    HookRegistry.register("sglang.srt.runtime_context.publish", _before_publish, HookType.BEFORE)
     HookRegistry.register("sglang.srt.runtime_context.publish", _after_publish, HookType.AFTER)
+
+
+def _before_publish(server_args: Any, **_: Any) -> None:
+    config = flags.read_config()
+    if config.enabled and config.index_format == "mxfp4":
+        mxfp4.declare_pool(server_args)
 
 
 def _after_publish(_context: Any, server_args: Any, *, role: str, **_: Any) -> None:
@@ -31,8 +38,19 @@ def _after_publish(_context: Any, server_args: Any, *, role: str, **_: Any) -> N
         Takeover.nothing("the attention backend is not dsa").require(config)
     elif server_args.use_ray:
         _leave_to_stock(config, "SGLang's Ray actors load no plugins")
-    elif role == "scheduler" and (reason := compat.replace_stock_classes()):
+    elif role == "scheduler":
+        _enter_scheduler(config)
+
+
+def _enter_scheduler(config: DSAConfig) -> None:
+    if reason := compat.replace_stock_classes():
         _leave_to_stock(config, reason)
+        return
+    from dsa_sglang import preflight
+
+    preflight.check(config)
+    if config.index_format == "mxfp4":
+        mxfp4.install()
 
 
 def _leave_to_stock(config: DSAConfig, reason: str) -> None:

@@ -3,11 +3,14 @@
 from typing import Any
 
 import torch
+from sglang.srt.configs.model_config import is_deepseek_dsa
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
 from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args, get_spec
 
 from dsa_plugin.checks import MAX_CONTEXT
+from dsa_plugin.config import DSAConfig
+from dsa_sglang import gpu, mxfp4
 from dsa_sglang.indexer import PluginIndexer
 
 PAGE_SIZE = 64
@@ -53,34 +56,43 @@ _UNSERVED_FEATURES = (
 )
 
 
-def why_not_served(backend: Any, runner: Any) -> str | None:
-    return _why_not_this_model(runner) or _why_not_this_server(backend, runner)
+def why_not_served(config: DSAConfig, backend: Any, runner: Any) -> str | None:
+    return (
+        why_not_this_model(runner.model_config)
+        or why_not_these_arguments(config, backend.physical_page_size)
+        or _why_not_these_classes(config, backend, runner)
+    )
 
 
-def why_not_selection(backend: Any, runner: Any) -> str | None:
+def why_not_selection(model_config: Any, page_table_width: int, is_draft: bool) -> str | None:
     if (logits := get_exec().kernel.dsa_paged_mqa_logits_backend) != "auto":
         return f"the server names the logits kernel {logits}"
-    if envs.SGLANG_FP8_PAGED_MQA_LOGITS_TORCH.get():
+    # On a GPU without DeepGEMM, stock's prefill and metadata need this variable whoever selects.
+    if envs.SGLANG_FP8_PAGED_MQA_LOGITS_TORCH.get() and gpu.is_hopper():
         return "SGLANG_FP8_PAGED_MQA_LOGITS_TORCH is set"
-    if not backend.dsa_topk_backend.is_sgl_kernel():
-        return f"the server names the top-k kernel {backend.dsa_topk_backend.value}"
+    topk = get_spec().speculative_dsa_topk_backend if is_draft else get_exec().kernel.dsa_topk_backend
+    if topk != "sgl-kernel":
+        return f"the server names the top-k kernel {topk}"
     # SGLang stops a request at the context length. Only draft tokens reach into the page table's slack beyond it.
-    tokens = backend.req_to_token.shape[1] if get_spec().speculative_algorithm else runner.model_config.context_len
+    tokens = page_table_width if get_spec().speculative_algorithm else model_config.context_len
     if tokens > MAX_CONTEXT:
         return f"a request can reach {tokens} tokens, over {MAX_CONTEXT}: lower --context-length"
     return None
 
 
-def why_not_attention(backend: Any) -> str | None:
+def why_not_attention(kv_dtype: torch.dtype, scaled_kv: bool) -> str | None:
     # The record holds what the user passed; the backend holds SGLang's default too.
     if named := get_server_args().dsa_decode_backend:
         return f"the server names the decode kernel {named}"
-    if not backend.dsa_kv_cache_store_fp8 and backend.kv_cache_dtype != torch.bfloat16:
-        return f"the KV cache is plain {backend.kv_cache_dtype}"
+    if not scaled_kv and kv_dtype != torch.bfloat16:
+        # That layout is the default on Blackwell.
+        return f"the KV cache is plain {kv_dtype}" + ("" if gpu.is_hopper() else ": use --kv-cache-dtype bfloat16")
     return None
 
 
-def why_not_index_writer(runner: Any) -> str | None:
+def why_not_index_writer(config: DSAConfig, runner: Any) -> str | None:
+    if config.index_format != "fp8":
+        return "the plugin's writes only FP8 keys"
     for indexer in indexers(runner):
         if indexer.use_dsa_indexer_fusion:
             return "already fused"
@@ -118,23 +130,29 @@ def _modules_named(runner: Any, name: str) -> list[Any]:
     return [module for path, module in runner.model.named_modules() if path.rpartition(".")[2] == name]
 
 
-def _why_not_this_model(runner: Any) -> str | None:
-    checkpoint = runner.model_config.hf_config
+def why_not_this_model(model_config: Any) -> str | None:
+    checkpoint = model_config.hf_config
     if (architecture := checkpoint.architectures[0]) not in _ARCHITECTURES:
         return f"the architecture is {architecture}"
+    if not is_deepseek_dsa(checkpoint):
+        return "the checkpoint has no indexer"
     for name, served in _CHECKPOINT_SETTINGS.items():
         if (value := getattr(checkpoint, name, served)) != served:
             return f"the checkpoint sets {name}={value}"
-    if runner.dtype != torch.bfloat16:
-        return f"the activations are {runner.dtype}"
+    if model_config.dtype != torch.bfloat16:
+        return f"the activations are {model_config.dtype}"
     return None
 
 
-def _why_not_this_server(backend: Any, runner: Any) -> str | None:
-    # AMD's MI200 also reports capability 9.0.
-    if torch.version.hip or backend.device_capability != (9, 0):
-        return "the GPU is not a Hopper"
+def why_not_these_arguments(config: DSAConfig, page_size: int) -> str | None:
+    if gpu.capability() is None:
+        return "the GPU is not NVIDIA's"
     arguments = get_server_args().resolved_dict()
+    if config.index_format == "mxfp4":
+        if reason := mxfp4.why_not(arguments):
+            return reason
+        # The plugin has turned this on. The record holds what the user passed.
+        arguments = arguments | {"enable_fp4_indexer": get_server_args().enable_fp4_indexer}
     for name in _UNSERVED_FEATURES:
         if arguments.get(name):
             return f"--{name.replace('_', '-')} is on"
@@ -142,12 +160,19 @@ def _why_not_this_server(backend: Any, runner: Any) -> str | None:
         return "context parallelism is on"
     if (algorithm := get_spec().speculative_algorithm) not in (None, "EAGLE"):
         return f"the speculative algorithm is {algorithm}"
-    if backend.topk > 1:
+    if (get_spec().speculative_eagle_topk or 0) > 1:
         return "the drafts form a tree"
-    if backend.physical_page_size != PAGE_SIZE:
-        return f"pages hold {backend.physical_page_size} tokens"
-    if type(backend.token_to_kv_pool) is not DSATokenToKVPool:
-        return f"the cache pool is {type(backend.token_to_kv_pool).__name__}"
-    if foreign := set(map(type, indexers(runner))) - {PluginIndexer}:
+    if page_size != PAGE_SIZE:
+        return f"pages hold {page_size} tokens"
+    return None
+
+
+def _why_not_these_classes(config: DSAConfig, backend: Any, runner: Any) -> str | None:
+    pool, is_mxfp4 = backend.token_to_kv_pool, config.index_format == "mxfp4"
+    if type(pool) is not DSATokenToKVPool:
+        return f"the cache pool is {type(pool).__name__}"
+    if is_mxfp4 and not pool.use_fp4_indexer:
+        return "the cache pool holds FP8 keys"
+    if foreign := set(map(type, indexers(runner))) - {mxfp4.indexer_class() if is_mxfp4 else PluginIndexer}:
         return f"the indexer is {foreign.pop().__name__}"
     return None

@@ -2,6 +2,7 @@
 
 Stock still calls the KV writer and turns picks into slots. Its FA3 route then passes on Q's two parts and the cache
 untouched, whatever the cache's format, and needs no FlashMLA metadata. So the plugin's attention sits on that route.
+Prefill takes it too, on a GPU where stock's prefill kernel does not run.
 """
 
 from collections.abc import Iterator
@@ -32,6 +33,8 @@ class PluginBackend(DeepseekSparseAttnBackend):
             self._selector = TokenSelector(self._plan, index_heads, self.speculative_num_draft_tokens or 1)
         if self.takeover.attends and not self.takeover.stock_attention_rows:
             self.dsa_decode_impl = _PLUGIN_ROUTE
+        if self.takeover.attends_in_prefill:
+            self.dsa_prefill_impl, self.enable_auto_select_prefill_impl = _PLUGIN_ROUTE, False
         self._on_plugin_route = False
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
@@ -88,7 +91,8 @@ class PluginBackend(DeepseekSparseAttnBackend):
     @contextmanager
     def _attention_route(self, mode: Any, rows: int) -> Iterator[None]:
         default_route = self.dsa_decode_impl
-        if self.takeover.attends and is_decode_phase(mode) and rows not in self.takeover.stock_attention_rows:
+        ours = self.takeover.attends if is_decode_phase(mode) else self.takeover.attends_in_prefill
+        if ours and rows not in self.takeover.stock_attention_rows:
             self.dsa_decode_impl, self._on_plugin_route = _PLUGIN_ROUTE, True
         try:
             yield

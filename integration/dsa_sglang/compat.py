@@ -3,6 +3,8 @@
 import inspect
 import pkgutil
 import re
+from collections.abc import Callable
+from typing import Any
 
 _BACKEND = "sglang.srt.layers.attention.dsa_backend.DeepseekSparseAttnBackend"
 _INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer.Indexer"
@@ -36,6 +38,17 @@ _PROLOGUE_SEAMS = {
     f"{_MLA}._split_q_nope_pe": "self q latent_cache",
     f"{_MLA}.prepare_mla_qkv": "self positions q q_pe k k_pe forward_batch",
 }
+INDEXER_CLASS = "sglang.srt.layers.attention.dsa.dsa_fp4_indexer.dsa_indexer_cls"
+ATTACH_STORAGE = "sglang.srt.managers.scheduler.Scheduler.attach_hicache_storage_wrapped"
+_KEY_STORE = "self forward_batch pool layer_id key act_quant out_cache_loc"
+_MXFP4_SEAMS = {
+    INDEXER_CLASS: "",
+    ATTACH_STORAGE: "self recv_req",
+    f"{_INDEXER}._can_use_dsa_indexer_fusion": "self config is_neox_style",
+    f"{_INDEXER}._get_topk_ragged": "self forward_batch layer_id q_fp8 weights metadata topk_result x",
+    f"{_INDEXER}._write_index_k_cache": _KEY_STORE,
+    "sglang.srt.layers.attention.dsa.dsa_fp4_indexer.Fp4Indexer._write_index_k_cache": _KEY_STORE,
+}
 
 
 def unsupported_version() -> str | None:
@@ -52,6 +65,24 @@ def why_no_prologue() -> str | None:
     if not __version__.startswith("1.0."):
         return f"not compared with SGLang {__version__} on a GPU"
     return _changed(_PROLOGUE_SEAMS)
+
+
+def why_no_mxfp4() -> str | None:
+    return _changed(_MXFP4_SEAMS)
+
+
+def wrap(wrappers: dict[str, Callable[..., Any]]) -> None:
+    """Each wrapper takes SGLang's function, and then its arguments."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    before = {name: pkgutil.resolve_name(name) for name in wrappers}
+    for name, wrapper in wrappers.items():
+        HookRegistry.register(name, wrapper, HookType.AROUND)
+    HookRegistry.apply_hooks()
+    # The registry ignores a hook for a function that it has patched already.
+    for name, function in before.items():
+        if pkgutil.resolve_name(name) is function:
+            raise SystemExit(f"dsa-plugin: SGLang did not apply the hook on {name}; does another plugin have one?")
 
 
 def replace_stock_classes() -> str | None:
@@ -85,7 +116,7 @@ def _takes(method: str, parameters: str) -> bool:
     except (AttributeError, ImportError):
         return False
     expected = parameters.split()
-    if expected[-1] == "...":
+    if expected[-1:] == ["..."]:
         expected.pop()
         del actual[len(expected) :]
     return actual == expected

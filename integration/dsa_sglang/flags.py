@@ -5,9 +5,13 @@ import dataclasses
 import os
 from typing import Any
 
-from dsa_plugin.config import ENV_PREFIX, DSAConfig
+from dsa_plugin.config import ENV_PREFIX, DSAConfig, variable
 
 _IRREGULAR_FLAGS = {"enabled": "--dsa-plugin", "use_cute_dsl_indexer_logits": "--use-cute-dsl-indexer-logits"}
+
+
+def flag(field_name: str) -> str:
+    return _IRREGULAR_FLAGS.get(field_name, f"--dsa-plugin-{field_name.replace('_', '-')}")
 
 
 def add_to_parser(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +23,8 @@ def add_to_parser(parser: argparse.ArgumentParser) -> None:
             else {"type": field.metadata["type"], "choices": field.metadata.get("choices")}
         )
         group.add_argument(
-            _IRREGULAR_FLAGS.get(field.name, f"--dsa-plugin-{field.name.replace('_', '-')}"),
-            dest=ENV_PREFIX + field.name.upper(),
+            flag(field.name),
+            dest=variable(field),
             # A flag that is not given stays out of the namespace, and so leaves its variable in force.
             default=argparse.SUPPRESS,
             help=field.metadata["help"],

@@ -90,6 +90,8 @@ class PluginIndexer(Indexer):
     ) -> Any:
         if not isinstance(metadata, PluginIndexerMetadata):
             return super()._get_topk_paged(forward_batch, layer_id, q_fp8, weights, metadata)
+        return metadata.selector.select(metadata, q_fp8, weights, self._key_pages(layer_id), self.index_topk)
+
+    def _key_pages(self, layer_id: int) -> Any:
         # Fetched on every call: the pool's getter waits for HiCache to load the layer.
-        key_pages = self._get_index_k_read_buffer(get_token_to_kv_pool(), layer_id)
-        return metadata.selector.select(metadata, q_fp8, weights, key_pages, self.index_topk)
+        return self._get_index_k_read_buffer(get_token_to_kv_pool(), layer_id)

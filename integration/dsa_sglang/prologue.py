@@ -10,7 +10,7 @@ from dsa_plugin.config import DSAConfig
 from dsa_plugin.formats.kv_cache import LATENT_DIM, ROPE_DIM
 from dsa_plugin.prologue.interface import PrologueProblem
 from dsa_plugin.prologue.op import choose_backend
-from dsa_sglang import allow_list, compat
+from dsa_sglang import allow_list, compat, gpu
 from dsa_sglang.indexer import side_streams
 from dsa_sglang.takeover import Stock, Takeover
 
@@ -20,12 +20,11 @@ _RESERVED_KV_SLOTS = 1
 
 def choose(config: DSAConfig, backend: Any, runner: Any) -> tuple[str | Stock, str | Stock, str | Stock]:
     """The index writer, the KV writer and the projections."""
-    on_reference = "torch" in (config.logits_backend, config.topk_backend, config.attention_backend)
-    if reason := "the server names the reference" if on_reference else compat.why_no_prologue():
+    if reason := _why_none(config):
         return Stock(reason), Stock(reason), Stock(reason)
     writer = choose_backend("auto", PrologueProblem(torch.device(runner.device))).NAME
     return (
-        _unless(allow_list.why_not_index_writer(runner), writer),
+        _unless(allow_list.why_not_index_writer(config, runner), writer),
         _unless(allow_list.why_not_kv_writer(backend), writer),
         _unless(allow_list.why_not_overlap(runner), "overlapped"),
     )
@@ -48,6 +47,14 @@ def install(takeover: Takeover, runner: Any, use_pdl: bool) -> None:
         for indexer in allow_list.indexers(runner):
             if indexer.alt_stream is not None:
                 indexer.alt_stream = side_streams()[0]
+
+
+def _why_none(config: DSAConfig) -> str | None:
+    if not gpu.is_hopper():
+        return "the GPU is not a Hopper"
+    if "torch" in (config.logits_backend, config.topk_backend, config.attention_backend):
+        return "the server names the reference"
+    return compat.why_no_prologue()
 
 
 def _unless(reason: str | None, choice: str) -> str | Stock:

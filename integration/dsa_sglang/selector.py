@@ -36,6 +36,7 @@ class TokenSelector:
             _row_lengths(batch, layout),
             layout.next_n,
             heads=self._index_heads,
+            index_format=self._plan.index_format,
             backend=self._plan.logits_backend,
             max_native_next_n=self._plan.max_native_next_n,
             out=self._schedules.get(layout),
@@ -46,37 +47,89 @@ class TokenSelector:
     ) -> torch.Tensor:
         """`[len(q), k]` picks, meaning what stock's would. Rows past the real ones are padding and pick nothing."""
         layout = self._layout(metadata.attn_metadata)
-        rows, page_size = layout.rows, metadata.attn_metadata.page_size
-        picks = torch.empty((len(q), k), dtype=torch.int32, device=q.device)
-        if rows < len(q):
+        return self._select(
+            metadata,
+            q[: layout.rows].unflatten(0, layout),
+            weights,
+            key_pages,
+            _row_lengths(metadata.attn_metadata, layout),
+            metadata.get_page_table_64()[: layout.rows : layout.next_n],
+            _new_picks(q, k),
+            schedule=self._schedules[layout],
+        )
+
+    def select_in_prefill(
+        self,
+        metadata: Any,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        key_pages: torch.Tensor,
+        k: int,
+        picks: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """Likewise, where each request has its own number of rows. `picks`, if given, is filled in place."""
+        batch = metadata.attn_metadata
+        return self._select(
+            metadata,
+            q[: _real_rows(batch)],
+            weights,
+            key_pages,
+            batch.cache_seqlens_int32,
+            metadata.get_page_table_64(),
+            _new_picks(q, k) if picks is None else picks,
+            query_starts=batch.cu_seqlens_q,
+            backend=self._plan.logits_backend,
+        )
+
+    def _select(
+        self,
+        metadata: Any,
+        real_q: torch.Tensor,
+        weights: torch.Tensor,
+        key_pages: torch.Tensor,
+        lengths: torch.Tensor,
+        page_table: torch.Tensor,
+        picks: torch.Tensor,
+        **batching: Any,
+    ) -> torch.Tensor:
+        rows, page_size = real_q.shape[:-2].numel(), metadata.attn_metadata.page_size
+        if rows < len(picks):
             picks[rows:] = -1
         fused = not metadata.force_unfused_topk
         ragged = metadata.topk_transform_method == TopkTransformMethod.RAGGED
         dsa_plugin.select_tokens(
-            q[:rows].unflatten(0, layout),
+            real_q,
             key_pages.view(len(key_pages), page_size, 1, -1),
             weights[:rows].squeeze(-1),
-            _row_lengths(metadata.attn_metadata, layout),
+            lengths,
             # The allow-list has made sure that no request reaches the columns cut off here.
-            metadata.get_page_table_64()[: rows : layout.next_n, : MAX_CONTEXT // page_size],
-            k,
-            schedule=self._schedules[layout],
+            page_table[:, : MAX_CONTEXT // page_size],
+            picks.shape[1],
+            index_format=self._plan.index_format,
             returns="slots" if fused and not ragged else "positions",
             offsets=metadata.attn_metadata.topk_indices_offset[:rows] if fused and ragged else None,
             out=picks[:rows],
             topk_backend=self._plan.topk_backend,
             use_pdl=self._plan.use_pdl,
+            **batching,
         )
         return picks
 
     def _layout(self, batch: Any) -> Layout:
-        # Only the sum of this list means the same thing in eager mode and in graphs.
-        rows = sum(batch.dsa_extend_seq_lens_list)
-        requests = len(batch.cache_seqlens_int32)
+        rows, requests = _real_rows(batch), len(batch.cache_seqlens_int32)
         # True of a verify or draft-extend batch whose every request is real; decode has one row a request.
         if rows == requests * self._draft_tokens:
             return Layout(requests, self._draft_tokens)
         return Layout(rows, 1)
+
+
+def _real_rows(batch: Any) -> int:
+    # Only the sum of this list means the same thing in eager mode and in graphs.
+    return int(sum(batch.dsa_extend_seq_lens_list))
+
+
+def _new_picks(q: torch.Tensor, k: int) -> torch.Tensor:
+    return torch.empty((len(q), k), dtype=torch.int32, device=q.device)
 
 
 def _row_lengths(batch: Any, layout: Layout) -> torch.Tensor:

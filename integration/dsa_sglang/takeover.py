@@ -1,5 +1,6 @@
 """Which stages the plugin runs in this process, and why the others stay on stock."""
 
+import dataclasses
 import functools
 import logging
 from dataclasses import dataclass
@@ -9,8 +10,13 @@ from dsa_plugin.config import DSAConfig
 
 logger = logging.getLogger("dsa_plugin")
 
-_SELECTION_FIELDS = ("logits_backend", "topk_backend", "max_native_next_n")
-_ATTENTION_FIELDS = ("attention_backend",)
+SELECTION_FIELDS = ("logits_backend", "topk_backend", "max_native_next_n", "index_format")
+ATTENTION_FIELDS = ("attention_backend",)
+
+
+def requests(config: DSAConfig, fields: tuple[str, ...]) -> list[str]:
+    """Those of `fields` that the user has set, with their values."""
+    return [f"{name}={value}" for name in fields if (value := getattr(config, name)) != getattr(DSAConfig, name)]
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,9 @@ class Stock:
         return f"stock ({self.reason})"
 
 
+_WITH_ITS_STAGE = Stock("so is the stage that it feeds")
+
+
 @dataclass(frozen=True)
 class Takeover:
     """Logits and top-k go together, as "selection": both are the plugin's or both are stock."""
@@ -30,17 +39,35 @@ class Takeover:
     logits: str | Stock
     topk: str | Stock
     attention: str | Stock
-    index_writer: str | Stock
-    kv_writer: str | Stock
+    index_writer: str | Stock = _WITH_ITS_STAGE
+    kv_writer: str | Stock = _WITH_ITS_STAGE
     # MLA's query projections, RoPE and KV write.
-    projections: str | Stock
+    projections: str | Stock = _WITH_ITS_STAGE
     # Row counts at which stock's attention kernel is the faster one.
     stock_attention_rows: frozenset[int] = frozenset()
+    # Stock reads only FP8 keys, so with any other format the plugin selects in prefill too.
+    index_format: str = "fp8"
+    attends_in_prefill: bool = False
+    # Backends that failed their self-check, and how.
+    passed_over: tuple[str, ...] = ()
 
     @classmethod
     def nothing(cls, reason: str) -> Self:
-        stock = Stock(reason)
-        return cls(stock, stock, stock, stock, stock, stock)
+        return cls(Stock(reason), Stock(reason), Stock(reason))
+
+    def leaving(self, why_not_selection: str | None, why_not_attention: str | None) -> Self:
+        """Hands back each stage that has a reason."""
+        return dataclasses.replace(
+            self,
+            logits=Stock(why_not_selection) if why_not_selection else self.logits,
+            topk=Stock(why_not_selection) if why_not_selection else self.topk,
+            attention=Stock(why_not_attention) if why_not_attention else self.attention,
+        )
+
+    @property
+    def stages(self) -> list[str]:
+        """The plugin's, by the library's names."""
+        return ["logits", "top-k"] * self.selects + ["attention"] * self.attends
 
     @property
     def selects(self) -> bool:
@@ -52,26 +79,38 @@ class Takeover:
 
     def require(self, config: DSAConfig) -> None:
         """Stops the process if `config` sets anything for a stage that stays on stock."""
-        default = DSAConfig()
-        for kernel, fields in ((self.logits, _SELECTION_FIELDS), (self.attention, _ATTENTION_FIELDS)):
-            asked = [f"{name}={value}" for name in fields if (value := getattr(config, name)) != getattr(default, name)]
-            if asked and isinstance(kernel, Stock):
-                raise SystemExit(f"dsa-plugin: cannot serve {', '.join(asked)}: {kernel.reason}")
+        for kernel, fields in ((self.logits, SELECTION_FIELDS), (self.attention, ATTENTION_FIELDS)):
+            if isinstance(kernel, Stock) and (asked := requests(config, fields)):
+                reason = kernel.reason + self._failures()
+                raise SystemExit(f"dsa-plugin: cannot serve {', '.join(asked)}: {reason}")
 
     def announce(self) -> None:
-        _log_once(logging.INFO if self.selects or self.attends else logging.WARNING, f"dsa-plugin: {self}")
+        _log_once(logging.INFO if self.stages and not self.passed_over else logging.WARNING, f"dsa-plugin: {self}")
 
     def __str__(self) -> str:
         if self.logits == self.attention and not self.attends:
-            return f"every stage is {self.attention}"
+            return f"every stage is {self.attention}{self._failures()}"
         attention = str(self.attention)
         if rows := self.stock_attention_rows:
             attention += f" (stock at {len(rows)} row counts from {min(rows)} to {max(rows)}, where it is faster)"
         return (
             f"decode, verify and draft: logits={self.logits}, top-k={self.topk}, attention={attention}; "
             f"index writer={self.index_writer}, KV writer={self.kv_writer}, projections={self.projections}; "
-            f"prefill: {Stock('the plugin has no prefill kernels')}"
+            f"prefill: {self._prefill()}{self._failures()}"
         )
+
+    def _prefill(self) -> str:
+        attention = (
+            f"{self.attention} (stock's kernel does not run on this GPU)" if self.attends_in_prefill else "stock"
+        )
+        if self.index_format != "fp8":
+            return f"logits={self.logits}, top-k={self.topk}, attention={attention}; index format={self.index_format}"
+        if self.attends_in_prefill:
+            return f"logits=stock, top-k=stock, attention={attention}"
+        return str(Stock("the plugin has no prefill kernels"))
+
+    def _failures(self) -> str:
+        return "".join(f"; {failure}" for failure in self.passed_over)
 
 
 @functools.cache  # The target's and the draft's backends usually decide alike.

@@ -117,14 +117,10 @@ def test_fp16_activations(start, assert_all_stock):
     assert_all_stock(start("--dtype float16"), "the activations are torch.float16")
 
 
-@pytest.mark.parametrize(
-    ("capability", "hip"), [((8, 0), None), ((8, 9), None), ((10, 0), None), ((12, 0), None), ((9, 0), "7.0")]
-)
-def test_other_gpus(start, assert_all_stock, monkeypatch, capability, hip):
+def test_an_amd_gpu_of_capability_nine(start, assert_all_stock, monkeypatch):
     rank = start()
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
-    monkeypatch.setattr(torch.version, "hip", hip)
-    assert_all_stock(rank, "the GPU is not a Hopper")
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert_all_stock(rank, "the GPU is not NVIDIA's")
 
 
 def test_server_features(start, assert_all_stock, caplog, monkeypatch, sglang_version):
@@ -257,7 +253,7 @@ def test_auto_never_serves_a_gpu_on_the_reference(start, start_up_lines):
     backend = rank.target_backend()
     rank.device = "cuda"
     on_reference = dataclasses.replace(backend._plan, topk_backend="cute_dsl")
-    with mock.patch("dsa_sglang.startup.make_plan", return_value=on_reference), mock.patch.object(plan, "load_all"):
+    with mock.patch.object(plan, "make_plan", return_value=on_reference), mock.patch.object(plan, "load_all"):
         pkgutil.resolve_name("dsa_sglang.startup.decide")(plan.DSAConfig.from_env(), backend, rank, None)
     reason = "the plugin has no kernel for this shape"
     assert f"logits=stock ({reason}), top-k=stock ({reason}), attention=torch;" in start_up_lines()[1]

@@ -92,7 +92,7 @@ def test_graph_replay_with_new_lengths_and_padded_requests(start, calls, mode, n
 
 
 def test_the_page_tables_slack_may_pass_the_kernels_limit(start, monkeypatch):
-    for module in ("dsa_sglang.allow_list", "dsa_sglang.selector", "dsa_plugin.selection"):
+    for module in ("dsa_sglang.allow_list", "dsa_sglang.selector", "dsa_plugin.selection.op"):
         monkeypatch.setattr(f"{module}.MAX_CONTEXT", 384)
     rank = start(f"{FP8} --context-length 384")
     backend, step = rank.target_backend(), Traffic(rank).step(DECODE, LENGTHS | {0: 384})

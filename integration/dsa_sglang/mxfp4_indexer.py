@@ -1,0 +1,36 @@
+"""The indexer for MXFP4 keys. Its queries and weights are those of stock's unfused FP8 path."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.dsa.dsa_fp4_indexer import Fp4Indexer
+
+from dsa_sglang.indexer import PluginIndexer
+
+
+class Mxfp4Indexer(PluginIndexer):
+    # The rest of `Fp4Indexer` makes FP4 queries, which are less accurate.
+    _write_index_k_cache = Fp4Indexer._write_index_k_cache
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # It leaves the scores as they are, and spreads outliers that would take a block's few levels.
+        self.apply_hadamard = True
+
+    def _can_use_dsa_indexer_fusion(self, config: Any, is_neox_style: bool) -> bool:
+        """The fused kernels write FP8 keys."""
+        return False
+
+    def _get_topk_ragged(
+        self,
+        forward_batch: Any,
+        layer_id: int,
+        q_fp8: torch.Tensor,
+        weights: torch.Tensor,
+        metadata: Any,
+        topk_result: torch.Tensor | None = None,
+        x: Any = None,
+    ) -> Any:
+        """A prefill graph passes `topk_result`, which it reads in place."""
+        key_pages = self._key_pages(layer_id)
+        return metadata.selector.select_in_prefill(metadata, q_fp8, weights, key_pages, self.index_topk, topk_result)
