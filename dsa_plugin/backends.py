@@ -1,11 +1,14 @@
 """Choosing a backend: each one says why it cannot serve a problem, and the first that can is taken."""
 
 import functools
+import importlib.metadata
+import importlib.util
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import torch
+from torch.torch_version import TorchVersion
 
 logger = logging.getLogger(__name__)
 
@@ -78,6 +81,17 @@ def hopper_refusal(device: torch.device) -> str | None:
 
 def choice_refusal(what: str, value: object, served: Sequence[object]) -> str | None:
     return None if value in served else f"takes {what} {', '.join(map(str, served))}, not {value}"
+
+
+def package_refusal(module: str, package: str, oldest: str) -> str | None:
+    """Imports nothing. A copy that pip did not install has no version to check, and is taken on trust."""
+    if importlib.util.find_spec(module) is None:
+        return f"needs the {package} package, {oldest} or later"
+    try:
+        found = importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    return None if TorchVersion(found) >= oldest else f"needs the {package} package, {oldest} or later, not {found}"
 
 
 @functools.cache

@@ -38,9 +38,13 @@ def _unmet_expectation(setting: Field[Any], value: Any) -> str | None:
 @dataclass(frozen=True)
 class DSAConfig:
     enabled: bool = _setting(True, bool, "Serve DSA models on the plugin; false leaves SGLang untouched.")
-    logits_backend: str = _setting("auto", str, "Indexer logits kernel.", ("auto", "cute_dsl", "deep_gemm", "torch"))
-    topk_backend: str = _setting("auto", str, "Top-k kernel.", ("auto", "cute_dsl", "torch"))
-    attention_backend: str = _setting("auto", str, "Sparse MLA kernel.", ("auto", "cute_dsl", "torch"))
+    logits_backend: str = _setting(
+        "auto", str, "Indexer logits kernel.", ("auto", "cute_dsl", "deep_gemm", "triton", "torch")
+    )
+    topk_backend: str = _setting("auto", str, "Top-k kernel.", ("auto", "cute_dsl", "triton", "flashinfer", "torch"))
+    attention_backend: str = _setting(
+        "auto", str, "Sparse MLA kernel.", ("auto", "cute_dsl", "triton", "flashinfer", "torch")
+    )
     use_cute_dsl_indexer_logits: bool | None = _setting(
         None, bool, "Alias: true sets the logits backend to cute_dsl, false to deep_gemm."
     )

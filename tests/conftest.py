@@ -13,10 +13,19 @@ class Target(NamedTuple):
     device: str
 
 
+KERNELS = [
+    pytest.param(Target("cute_dsl", "cuda"), marks=pytest.mark.gpu, id="cute_dsl"),
+    pytest.param(Target("triton", "cuda"), marks=pytest.mark.gpu(portable=True), id="triton"),
+]
+
+
 def pytest_runtest_setup(item):
-    hopper = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
-    if item.get_closest_marker("gpu") and not hopper:
-        pytest.skip("needs a Hopper GPU")
+    major = torch.cuda.get_device_capability()[0] if torch.cuda.is_available() else 0
+    for marker in item.iter_markers("gpu"):
+        if not marker.kwargs.get("portable") and major != 9:
+            pytest.skip("needs a Hopper GPU")
+        if major < 8:
+            pytest.skip("needs a GPU from SM80 on")
 
 
 @pytest.fixture(autouse=True)
@@ -24,11 +33,13 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(
-    scope="session",
-    params=[Target("torch", "cpu"), pytest.param(Target("cute_dsl", "cuda"), marks=pytest.mark.gpu)],
-    ids=lambda target: target.backend,
-)
+@pytest.fixture(scope="session", params=[pytest.param(Target("torch", "cpu"), id="torch"), *KERNELS])
 def target(request):
     """Runs a test on the reference and on our kernels."""
     return request.param
+
+
+@pytest.fixture(params=KERNELS)
+def gpu_backend(request):
+    """For a case too large for the reference, or one that needs a GPU."""
+    return request.param.backend

@@ -3,7 +3,7 @@ import torch
 from inputs import SCALE, expected_attention, ints, kv_cache, relative_error
 
 import dsa_plugin
-from dsa_plugin.attention import cute_dsl
+from dsa_plugin.attention import cute_dsl, triton_backend
 
 K, SLOTS = 2048, 8192
 # Rounding the output to bf16 alone costs 1.7e-3. On bf16 tokens, the weights are rounded too.
@@ -42,17 +42,29 @@ def test_head_counts(target, kv_format, heads):
         check(queries(rows, heads, target.device), cache, picks(rows, target.device), target.backend)
 
 
+def check_rising_scores_and_holes(backend, device, kv_format, heads, k=K):
+    """The scores of later tiles dwarf those of earlier ones, so the running peak has to move."""
+    cache = poisoned_cache(kv_format, device, torch.linspace(0.1, 8, SLOTS, device=device)[:, None])
+    indices = picks(4, device, k).sort().values
+    indices[1, 100 : k * 3 // 4] = indices[2, torch.rand(k) < 0.3] = indices[3] = -1
+    check(queries(4, heads, device), cache, indices, backend, tolerance=3e-3)
+
+
 @pytest.mark.gpu
 @both_formats
 @pytest.mark.parametrize("block_heads", [8, 16, 32, 64])
 @pytest.mark.parametrize("splits", [1, 3, 9, 32])
 def test_every_partition_with_rising_scores_and_holes(monkeypatch, kv_format, block_heads, splits):
-    """The scores of later tiles dwarf those of earlier ones, so the running peak has to move."""
     monkeypatch.setattr(cute_dsl, "partition", lambda *_: [cute_dsl.Launch(4, block_heads, splits)])
-    cache = poisoned_cache(kv_format, "cuda", torch.linspace(0.1, 8, SLOTS, device="cuda")[:, None])
-    indices = picks(4, "cuda").sort().values
-    indices[1, 100:1500] = indices[2, torch.rand(K) < 0.3] = indices[3] = -1
-    check(queries(4, 72, "cuda"), cache, indices, "cute_dsl", tolerance=3e-3)
+    check_rising_scores_and_holes("cute_dsl", "cuda", kv_format, heads=72)
+
+
+@pytest.mark.gpu(portable=True)
+@both_formats
+@pytest.mark.parametrize("splits", [1, 3, 17, 32])
+def test_tritons_splits_with_rising_scores_and_holes(monkeypatch, kv_format, splits):
+    monkeypatch.setattr(triton_backend, "split_count", lambda *_: splits)
+    check_rising_scores_and_holes("triton", "cuda", kv_format, heads=72)
 
 
 @both_formats
@@ -117,10 +129,10 @@ def test_magnitudes(target, kv_format, name):
         check(*scaled_inputs(name, kv_format, target.device, rows), target.backend, tolerance=4e-3)
 
 
-@pytest.mark.gpu
 @both_formats
 @pytest.mark.parametrize("name", MAGNITUDES)
-def test_as_accurate_as_flash_mla(kv_format, name):
+@pytest.mark.gpu
+def test_as_accurate_as_flash_mla(gpu_backend, kv_format, name):
     flash_mla = pytest.importorskip("flash_mla")
     q, cache, indices = scaled_inputs(name, kv_format, "cuda")
     if kv_format == "fp8":
@@ -135,7 +147,7 @@ def test_as_accurate_as_flash_mla(kv_format, name):
         theirs = flash_mla.flash_mla_sparse_fwd(q, cache, indices[:, None], SCALE, use_legacy=True)[0]
     their_error = relative_error(theirs.reshape(2, 64, 512), expected_attention(q, cache, indices))
     assert their_error < 0.1
-    check(q, cache, indices, "cute_dsl", tolerance=1.25 * their_error)
+    check(q, cache, indices, gpu_backend, tolerance=1.25 * their_error)
 
 
 @both_formats
@@ -162,21 +174,20 @@ def test_views_and_query_parts(target, kv_format):
         assert (buffer[:, 8:] == 1).all()
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(("kv_format", "edges"), [("fp8", [3_273_604, 6_547_207]), ("bf16", [1_864_135, 3_728_271])])
-def test_slots_past_two_gigabytes(kv_format, edges):
+def test_slots_past_two_gigabytes(gpu_backend, kv_format, edges):
     slots = ints([edge + step for edge in edges for step in range(-2, 3)], "cuda")
     tokens, q = torch.randn(len(slots), 576, device="cuda"), queries(1, 8, "cuda")
     large, small = (dsa_plugin.new_kv_cache(size, kv_format, "cuda") for size in (edges[-1] + 3, len(slots)))
     packed = torch.arange(len(slots), dtype=torch.int32, device="cuda")
     dsa_plugin.write_kv(large, slots, tokens)
     dsa_plugin.write_kv(small, packed, tokens)
-    assert torch.equal(*(dsa_plugin.sparse_mla(q, c, s[None], SCALE) for c, s in ((large, slots), (small, packed))))
+    pairs = (large, slots), (small, packed)
+    assert torch.equal(*(dsa_plugin.sparse_mla(q, c, s[None], SCALE, backend=gpu_backend) for c, s in pairs))
 
 
-@pytest.mark.gpu
-def test_more_rows_than_a_grid_dimension():
+def test_more_rows_than_a_grid_dimension(gpu_backend):
     q, cache = queries(70_000, 4, "cuda"), kv_cache(SLOTS, "fp8", "cuda")
     indices = torch.randint(SLOTS, (len(q), 8), dtype=torch.int32, device="cuda")
-    out = dsa_plugin.sparse_mla(q, cache, indices, SCALE, backend="cute_dsl")
+    out = dsa_plugin.sparse_mla(q, cache, indices, SCALE, backend=gpu_backend)
     assert relative_error(out[-3:], expected_attention(q[-3:], cache, indices[-3:])) < TOLERANCE["fp8"]

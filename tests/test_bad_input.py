@@ -89,7 +89,7 @@ def test_an_explicit_backend_says_why_not_and_who_can():
     inputs = indexer([100], "cpu")
     with pytest.raises(ValueError, match="cute_dsl needs a Hopper GPU, not cpu; torch can serve"):
         dsa_plugin.fp8_paged_mqa_logits(*inputs, None, 100, backend="cute_dsl")
-    with pytest.raises(ValueError, match="'cutlass': expected one of auto, cute_dsl, deep_gemm, torch"):
+    with pytest.raises(ValueError, match="'cutlass': expected one of auto, cute_dsl, deep_gemm, triton, torch"):
         dsa_plugin.fp8_paged_mqa_logits(*inputs, None, 100, backend="cutlass")
 
 

@@ -1,5 +1,7 @@
 """The three stages together: selection, CUDA graphs, a shared GPU and `torch.compile`."""
 
+import functools
+
 import pytest
 import torch
 from inputs import SCALE, expected_attention, expected_picks, indexer, ints, kv_cache, relative_error
@@ -76,33 +78,37 @@ def test_a_draft_token_is_hidden_from_those_before_it(target, next_n):
 def test_picks_do_not_depend_on_the_batch(target):
     inputs = indexer([40_000, *[3000] * (69 if target.device == "cuda" else 1)], target.device)
     alone = [tensor if tensor is inputs.kv_cache else tensor[:1] for tensor in inputs]
-    assert torch.equal(dsa_plugin.select_tokens(*alone, K), dsa_plugin.select_tokens(*inputs, K)[:1])
+    assert torch.equal(*(dsa_plugin.select_tokens(*batch, K, backend=target.backend)[:1] for batch in (alone, inputs)))
 
 
 def test_torch_compile_keeps_one_graph(target):
     inputs, q, cache = layer([2500, 70], target.device, 2)
+    options = {"backend": target.backend}
 
     def step():
-        schedule = dsa_plugin.paged_mqa_schedule(inputs.context_lens, 2, heads=32)
+        schedule = dsa_plugin.paged_mqa_schedule(inputs.context_lens, 2, heads=32, **options)
         logits = dsa_plugin.fp8_paged_mqa_logits(*inputs, schedule, 2500)
-        return dsa_plugin.topk(logits, ints([69] * 4, target.device), 16), *decode(inputs, q, cache)
+        return dsa_plugin.topk(logits, ints([69] * 4, target.device), 16, **options), *decode(
+            inputs, q, cache, **options
+        )
 
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
     assert all(torch.equal(*pair) for pair in zip(compiled(), step(), strict=True))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["cute_dsl", "deep_gemm"])
+@pytest.mark.parametrize("backend", ["cute_dsl", "deep_gemm", "triton"])
 def test_a_graph_follows_lengths_and_ignores_its_padding(backend):
     if backend == "deep_gemm":
         pytest.importorskip("deep_gemm")
     inputs, q, cache = layer([30_000] * 8, "cuda", 4, capacity=163_840)
     schedule = dsa_plugin.paged_mqa_schedule(inputs.context_lens, 4, heads=32, backend=backend)
+    later_stages = "auto" if backend == "deep_gemm" else backend
 
     def step():
         dsa_plugin.paged_mqa_schedule(inputs.context_lens, 4, heads=32, out=schedule)
-        picks = dsa_plugin.select_tokens(*inputs, K, schedule=schedule)
-        return picks, dsa_plugin.sparse_mla(q, cache, picks, SCALE)
+        picks = dsa_plugin.select_tokens(*inputs, K, schedule=schedule, topk_backend=later_stages)
+        return picks, dsa_plugin.sparse_mla(q, cache, picks, SCALE, backend=later_stages)
 
     graph, (picks, out) = captured(step)
     inputs.q.view(torch.uint8)[5:], inputs.weights[20:], q[20:] = 255, torch.nan, torch.nan
@@ -114,37 +120,37 @@ def test_a_graph_follows_lengths_and_ignores_its_padding(backend):
         assert relative_error(out[:20], expected_attention(q[:20], cache, picks[:20])) < 2.2e-3
 
 
-@pytest.mark.gpu
 @pytest.mark.timeout(120, method="thread")
 @pytest.mark.parametrize(
     ("batch", "next_n", "heads", "kv_format"), [(1, 1, 8, "fp8"), (4, 4, 16, "bf16"), (16, 4, 128, "fp8")]
 )
-def test_same_bits_with_and_without_dependent_launch_on_a_busy_gpu(batch, next_n, heads, kv_format):
+def test_same_bits_with_and_without_dependent_launch_on_a_busy_gpu(gpu_backend, batch, next_n, heads, kv_format):
     inputs = layer([40_000 - 999 * i for i in range(batch)], "cuda", next_n, heads, kv_format)
     outcomes = []
     for use_pdl in (True, False):
         # Two layers back to back, so that each kernel follows and precedes one of ours.
-        graph, results = captured(lambda on=use_pdl: decode(*inputs, use_pdl=on) + decode(*inputs, use_pdl=on))
+        step = functools.partial(decode, *inputs, backend=gpu_backend, use_pdl=use_pdl)
+        graph, results = captured(lambda step=step: step() + step())
         assert replay_on_a_busy_gpu(graph, results, 1000) == 0
         outcomes += [results[:2], results[2:]]
     assert all(torch.equal(a, b) for outcome in outcomes for a, b in zip(outcome, outcomes[0], strict=True))
 
 
-@pytest.mark.gpu
 @pytest.mark.timeout(120, method="thread")
 @pytest.mark.parametrize(("rows", "k"), [(1, 1024), (1, K), (131, K), (132, 1024), (133, K), (512, 1024)])
-def test_top_k_finishes_on_a_busy_gpu(rows, k):
+def test_top_k_finishes_on_a_busy_gpu(gpu_backend, rows, k):
     logits, lengths = torch.randn(rows, 200_000, device="cuda"), ints([200_000] * rows, "cuda")
-    assert replay_on_a_busy_gpu(*captured(lambda: [dsa_plugin.topk(logits, lengths, k)]), 1000) == 0
+    assert (
+        replay_on_a_busy_gpu(*captured(lambda: [dsa_plugin.topk(logits, lengths, k, backend=gpu_backend)]), 1000) == 0
+    )
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 64])
-def test_ties_break_alike_on_every_replay(rows):
+def test_ties_break_alike_on_every_replay(gpu_backend, rows):
     scores = torch.zeros(16_384, device="cuda")
     scores[torch.randperm(16_384)[:1500]] = 1 + torch.rand(1500, device="cuda")
     logits, lengths = scores.repeat(rows, 1), ints([16_384] * rows, "cuda")
-    graph, results = captured(lambda: [dsa_plugin.topk(logits, lengths, K)])
+    graph, results = captured(lambda: [dsa_plugin.topk(logits, lengths, K, backend=gpu_backend)])
     assert replay_on_a_busy_gpu(graph, results, 25) == 0
     assert (results[0] == expected_picks(scores, K)).all()
 

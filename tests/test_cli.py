@@ -17,6 +17,8 @@ def run(*arguments):
 
 
 def test_demo(target, monkeypatch):
+    if target.backend == "triton":
+        pytest.skip("the demo runs what auto chooses")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: target.device == "cuda")
     result = run("demo")
     assert result.exit_code == 0

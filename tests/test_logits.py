@@ -3,13 +3,19 @@ import torch
 from inputs import indexer, ints, relative_error
 
 import dsa_plugin
+from dsa_plugin.logits.interface import LogitsProblem
+from dsa_plugin.logits.schedule import BACKENDS
 
 # FP8 tensor cores keep about 14 bits while they accumulate.
 TOLERANCE = {torch.float32: 5e-4, torch.float16: 8e-4, torch.bfloat16: 4e-3}
 
 
 @pytest.fixture(
-    params=["torch", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cute_dsl", "deep_gemm"))],
+    params=[
+        "torch",
+        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cute_dsl", "deep_gemm")),
+        pytest.param("triton", marks=pytest.mark.gpu(portable=True)),
+    ],
 )
 def backend(request):
     if request.param == "deep_gemm":
@@ -68,10 +74,13 @@ def test_expansion_gives_the_same_bits(target, next_n, limit, native):
     inputs = indexer([500, 77], target.device, next_n)
     results = []
     for max_native in (1, limit):
-        schedule = dsa_plugin.paged_mqa_schedule(inputs.context_lens, next_n, heads=32, max_native_next_n=max_native)
+        schedule = dsa_plugin.paged_mqa_schedule(
+            inputs.context_lens, next_n, heads=32, backend=target.backend, max_native_next_n=max_native
+        )
         logits = check(inputs, target.backend, schedule)
         results.append(torch.cat([row[:length] for row, length in zip(logits, inputs.row_lengths, strict=True)]))
-    assert schedule.layout.native_next_n == native
+    problem = LogitsProblem(inputs.q.device, heads=32, page_size=64)
+    assert schedule.layout.native_next_n == min(native, BACKENDS[target.backend].max_next_n(problem))
     assert torch.equal(*results)
 
 
@@ -104,38 +113,34 @@ def test_strided_table_and_lengths(backend):
     check(inputs._replace(block_table=table, context_lens=lengths), backend)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(("heads", "next_n"), [(32, 1), (32, 4), (64, 4), (64, 6)])
-def test_long_mixed_batch_wraps_the_ring(heads, next_n):
+def test_long_mixed_batch_wraps_the_ring(gpu_backend, heads, next_n):
     lengths = [int(131072 * 50 ** (-(i * 13 % 32) / 31)) for i in range(32)]
-    check(indexer(lengths, "cuda", next_n, heads), "cute_dsl", rows=range(0, 32 * next_n, 3))
+    check(indexer(lengths, "cuda", next_n, heads), gpu_backend, rows=range(0, 32 * next_n, 3))
 
 
-@pytest.mark.gpu
-def test_the_longest_context():
-    check(indexer([1 << 20], "cuda"), "cute_dsl")
+def test_the_longest_context(gpu_backend):
+    check(indexer([1 << 20], "cuda"), gpu_backend)
 
 
-@pytest.mark.gpu
-def test_more_rows_than_a_grid_dimension():
-    check(indexer([3] * 70_000, "cuda"), "cute_dsl", rows=[0, 65_535, 65_536, 69_999])
+def test_more_rows_than_a_grid_dimension(gpu_backend):
+    check(indexer([3] * 70_000, "cuda"), gpu_backend, rows=[0, 65_535, 65_536, 69_999])
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(("stride", "pages"), [(1_002_240, [2142, 2143]), (8448, [254_200, 254_201, 508_401])])
-def test_pages_past_two_gigabytes(stride, pages):
+def test_pages_past_two_gigabytes(gpu_backend, stride, pages):
     inputs = indexer([64 * len(pages)], "cuda")
     pool = torch.empty((pages[-1] + 1) * stride, dtype=torch.uint8, device="cuda")
     cache = pool.as_strided((pages[-1] + 1, 64, 1, 132), (stride, 132, 132, 1))
     cache[pages] = inputs.kv_cache[inputs.block_table[0].long()]
-    check(inputs._replace(kv_cache=cache, block_table=ints([pages], "cuda")), "cute_dsl")
+    check(inputs._replace(kv_cache=cache, block_table=ints([pages], "cuda")), gpu_backend)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("heads", [32, 64])
-def test_as_accurate_as_deep_gemm(heads):
+@pytest.mark.gpu
+def test_as_accurate_as_deep_gemm(gpu_backend, heads):
     pytest.importorskip("deep_gemm")
     inputs = indexer([32768], "cuda", 2, heads)
     expected = inputs.expected_logits(1)[None]
-    ours, theirs = (relative_error(check(inputs, backend)[1:], expected) for backend in ("cute_dsl", "deep_gemm"))
+    ours, theirs = (relative_error(check(inputs, backend)[1:], expected) for backend in (gpu_backend, "deep_gemm"))
     assert ours <= 1.25 * theirs

@@ -117,8 +117,7 @@ def test_selection(target, query_format):
     assert torch.equal(dsa_plugin.select_tokens(*inputs, 64, **options), expected)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(("heads", "next_n"), [(32, 1), (64, 2), (64, 4), (64, 6)])
-def test_long_mixed_batch_wraps_the_ring(heads, next_n):
+def test_long_mixed_batch_wraps_the_ring(gpu_backend, heads, next_n):
     inputs = mxfp4([int(131072 * 50 ** (-(i * 13 % 32) / 31)) for i in range(32)], "cuda", next_n, heads)
-    check(inputs, "cute_dsl", rows=range(0, 32 * next_n, 3))
+    check(inputs, gpu_backend, rows=range(0, 32 * next_n, 3))

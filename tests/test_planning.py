@@ -34,7 +34,7 @@ def test_the_alias_sets_the_logits_backend(alias, backend):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("LOGITS_BACKEND", "cutedsl", "expected one of auto, cute_dsl, deep_gemm, torch"),
+        ("LOGITS_BACKEND", "cutedsl", "expected one of auto, cute_dsl, deep_gemm, triton, torch"),
         ("USE_PDL", "maybe", "use_pdl is 'maybe', expected true or false"),
         ("MAX_NATIVE_NEXT_N", "0", "expected a positive integer"),
         ("MAX_NATIVE_NEXT_N", "two", "expected a positive integer"),
@@ -52,7 +52,7 @@ def test_a_plan_lists_only_its_models_kernels(monkeypatch):
     parameters = {module: [] for module in ("logits", "topk", "attention")}
     for kernel in plan.kernels():
         parameters[kernel.module.split(".")[0]].append(kernel.parameters)
-    assert parameters["logits"] == [(32, 1, 64, "float32"), (32, 3, 64, "float32")]
+    assert parameters["logits"] == [(32, next_n, 64, "float32", "fp8", "fp8") for next_n in (1, 3)]
     assert not parameters["topk"]
     assert {variant[:2] for variant in parameters["attention"] if len(variant) > 1} == {("fp8", 8)}
 

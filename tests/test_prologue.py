@@ -1,21 +1,15 @@
 """The prologue's ops. `sglang_plugin/test_stock_bytes.py` compares the Triton kernels with SGLang's."""
 
-import os
-import subprocess
-import sys
-
-import numpy
 import pytest
 import torch
 from prologue_inputs import POSITIONS, index_inputs, kv_inputs, poisoned, same_bytes
+from triton_tools import INTERPRETED, interpret_like_a_gpu, run_interpreted
 
 import dsa_plugin
 from dsa_plugin.formats.index_cache import index_planes, read_index_pages
 from dsa_plugin.formats.kv_cache import read_kv
 from dsa_plugin.prologue import triton_backend
 
-# Triton reads this when it is imported, so the interpreter's cases run in a process of their own.
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 TARGETS = [("torch", "cpu"), pytest.param(("triton", "cuda"), marks=pytest.mark.gpu)]
 each_pairing = pytest.mark.parametrize("interleaved", [False, True], ids=["neox", "interleaved"])
 
@@ -26,36 +20,12 @@ def on(request, monkeypatch):
     backend, device = request.param
     if INTERPRETED:
         monkeypatch.setattr(triton_backend, "hopper_refusal", lambda _: None)
-        round_like_a_gpu(monkeypatch)
+        interpret_like_a_gpu(monkeypatch)
     return {"backend": backend, "use_pdl": device == "cuda"}, device
 
 
-def round_like_a_gpu(monkeypatch):
-    """The interpreter does not convert to the nearest even, rounds a multiply-add twice and clamps NaN to NaN."""
-    from triton.runtime import interpreter
-
-    types = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}
-    bits = {4: torch.uint32, 2: torch.uint16, 1: torch.uint8}
-
-    def convert(values, source, target, _rounding):
-        converted = torch.tensor(values).view(types[source.name]).to(types[target.name])
-        return converted.view(bits[converted.itemsize]).numpy()
-
-    def fma(_builder, x, y, z):
-        return interpreter.TensorHandle((x.data.astype("float64") * y.data + z.data).astype("float32"), z.dtype.scalar)
-
-    def clamp(_builder, values, low, high, _propagate_nan):
-        return interpreter.TensorHandle(numpy.fmax(numpy.fmin(values.data, high.data), low.data), values.dtype.scalar)
-
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_clampf", clamp)
-    monkeypatch.setattr(interpreter, "_convert_float", convert)
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fma", fma)
-
-
 def test_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "triton-cpu"]
-    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout
+    run_interpreted(__file__, "-k", "triton-cpu")
 
 
 @each_pairing

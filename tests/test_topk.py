@@ -90,11 +90,10 @@ def test_hard_distributions_at_each_cluster_size(rows, length, k):
         check(scores[chosen], [length] * rows, k, "cute_dsl", [list(PATTERNS)[i] for i in chosen])
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(("rows", "length"), [(64, 262_144), (4, 1 << 20), (70, 1 << 20)])
 @pytest.mark.parametrize("draw", [torch.randn, torch.rand])
-def test_long_rows(rows, length, draw):
-    check(draw(rows, length, device="cuda"), [length] * rows, K, "cute_dsl")
+def test_long_rows(gpu_backend, rows, length, draw):
+    check(draw(rows, length, device="cuda"), [length] * rows, K, gpu_backend)
 
 
 def test_short_and_padded_rows(target):
@@ -142,8 +141,7 @@ def test_any_lengths_k_and_amount_of_ties(target, lengths, k, levels, seed):
     check((scores - levels // 2).float().to(target.device), lengths, k, target.backend)
 
 
-@pytest.mark.gpu
-def test_more_rows_than_a_grid_dimension():
+def test_more_rows_than_a_grid_dimension(gpu_backend):
     logits = torch.randn(70_000, 24, device="cuda")
-    picks = dsa_plugin.topk(logits, ints([24] * len(logits), "cuda"), 4, backend="cute_dsl")
+    picks = dsa_plugin.topk(logits, ints([24] * len(logits), "cuda"), 4, backend=gpu_backend)
     assert torch.equal(picks.long(), logits.sort(descending=True, stable=True).indices[:, :4].sort().values)

@@ -8,9 +8,8 @@ import importlib
 import torch
 
 from dsa_plugin.attention.interface import AttentionProblem
-from dsa_plugin.backends import Caveat, choice_refusal, hopper_refusal
+from dsa_plugin.backends import Caveat, choice_refusal, hopper_refusal, package_refusal
 from dsa_plugin.formats.kv_cache import LATENT_DIM, QK_DIM, ROPE_DIM, TOKEN_BYTES
-from dsa_plugin.logits.peers import package_refusal
 
 NAME = "flashinfer"
 # The kernel is built for exactly these, and for at most `_ROWS` rows.

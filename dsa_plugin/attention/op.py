@@ -4,14 +4,14 @@ import functools
 
 import torch
 
-from dsa_plugin.attention import cute_dsl, reference
+from dsa_plugin.attention import cute_dsl, flashinfer, reference, triton_backend
 from dsa_plugin.attention.interface import AttentionBackend, AttentionProblem
 from dsa_plugin.backends import choose
 from dsa_plugin.checks import MAX_K, Checks, TensorMeta, meta, optional_meta
 from dsa_plugin.formats.kv_cache import LATENT_DIM, QK_DIM, ROPE_DIM, check_kv_cache, kv_format_of
 from dsa_plugin.registration import custom_op
 
-BACKENDS: list[AttentionBackend] = [cute_dsl, reference]
+BACKENDS: list[AttentionBackend] = [cute_dsl, triton_backend, flashinfer, reference]
 
 
 def choose_backend(requested: str, problem: AttentionProblem) -> AttentionBackend:

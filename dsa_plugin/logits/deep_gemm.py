@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from dsa_plugin.backends import NOT_RUN, capability, choice_refusal, gpu_refusal, sm_count
+from dsa_plugin.backends import NOT_RUN, capability, choice_refusal, gpu_refusal, package_refusal, sm_count
 from dsa_plugin.formats.index_cache import INDEX_DIM
 from dsa_plugin.logits.interface import LogitsProblem, PagedInputs
-from dsa_plugin.logits.peers import bounded_table, package_refusal, request_lengths
+from dsa_plugin.logits.peers import bounded_table, request_lengths
 
 NAME = "deep_gemm"
 _HOPPER = 9

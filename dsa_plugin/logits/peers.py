@@ -1,23 +1,8 @@
-"""What the adapters for other libraries share."""
-
-import importlib.metadata
-import importlib.util
+"""What the adapters for other libraries' logits kernels share."""
 
 import torch
-from torch.torch_version import TorchVersion
 
 from dsa_plugin.lengths import row_lengths
-
-
-def package_refusal(module: str, package: str, oldest: str) -> str | None:
-    """Imports nothing. A copy that pip did not install has no version to check, and is taken on trust."""
-    if importlib.util.find_spec(module) is None:
-        return f"needs the {package} package, {oldest} or later"
-    try:
-        found = importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-    return None if TorchVersion(found) >= oldest else f"needs the {package} package, {oldest} or later, not {found}"
 
 
 def request_lengths(context_lens: torch.Tensor, next_n: int) -> torch.Tensor:

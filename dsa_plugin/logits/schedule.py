@@ -8,12 +8,14 @@ import torch
 from dsa_plugin.backends import choose
 from dsa_plugin.checks import Checks, TensorMeta, meta
 from dsa_plugin.formats.index_cache import INDEX_DIM, INDEX_DIMS, INDEX_FORMATS
-from dsa_plugin.logits import cute_dsl, deep_gemm, reference
+from dsa_plugin.logits import cute_dsl, deep_gemm, reference, triton_backend
 from dsa_plugin.logits.expansion import Expansion, plan_expansion
 from dsa_plugin.logits.interface import LogitsBackend, LogitsProblem
 from dsa_plugin.registration import custom_op
 
-BACKENDS: dict[str, LogitsBackend] = {backend.NAME: backend for backend in (cute_dsl, deep_gemm, reference)}
+BACKENDS: dict[str, LogitsBackend] = {
+    backend.NAME: backend for backend in (cute_dsl, deep_gemm, triton_backend, reference)
+}
 MAX_NEXT_N = 64
 
 

@@ -5,10 +5,10 @@ Each is launched with `enable_fp_fusion=False`: a multiply-add is fused only whe
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from dsa_plugin.formats import fp8, index_cache, kv_cache
 from dsa_plugin.prologue.interface import INDEX_ROPE_DIM
+from dsa_plugin.triton_common.device import follow_previous_kernel
 
 _E4M3_MAX = tl.constexpr(fp8.E4M3_MAX)
 _INDEX_DIM = tl.constexpr(index_cache.INDEX_DIM)
@@ -21,13 +21,6 @@ _KV_GROUPS = tl.constexpr(kv_cache.SCALE_GROUPS)
 _KV_ROPE_DIM = tl.constexpr(kv_cache.ROPE_DIM)
 _KV_ROPE_OFFSET = tl.constexpr(kv_cache.FP8_ROPE_OFFSET)
 _KV_SCALES_OFFSET = tl.constexpr(kv_cache.FP8_SCALES_OFFSET)
-
-
-@triton.jit
-def _follow_previous_kernel(use_pdl: tl.constexpr) -> None:
-    if use_pdl:
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 @triton.jit
@@ -86,7 +79,7 @@ def dsa_prepare_index(
     """A warp takes `tile_heads` of a row's query heads, or, as the row's first program, its key."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, _INDEX_DIM)[None, :]
-    _follow_previous_kernel(use_pdl)
+    follow_previous_kernel(use_pdl)
     position = tl.load(positions + row * position_stride).to(tl.int64)
     angles = cos_sin + tl.minimum(tl.maximum(position, 0), table_rows - 1) * _INDEX_ROPE_DIM
 
@@ -134,7 +127,7 @@ def dsa_store_fp8_kv(
     group = tl.arange(0, _KV_GROUPS)[:, None]
     column = group * _KV_GROUP + tl.arange(0, _KV_GROUP)[None, :]
     rope_column = tl.arange(0, _KV_ROPE_DIM)
-    _follow_previous_kernel(use_pdl)
+    follow_previous_kernel(use_pdl)
     slot = tl.load(slots + row * slot_stride).to(tl.int64)
     values = tl.load(latent + row * latent_stride + column).to(tl.float32)
     rope_values = tl.load(rope + row * rope_stride + rope_column)

@@ -4,10 +4,9 @@ import importlib
 
 import torch
 
-from dsa_plugin.backends import Caveat, capability, gpu_refusal
+from dsa_plugin.backends import Caveat, capability, gpu_refusal, package_refusal
 from dsa_plugin.checks import MAX_CONTEXT
 from dsa_plugin.lengths import row_lengths
-from dsa_plugin.logits.peers import package_refusal
 from dsa_plugin.topk.interface import TopkProblem
 
 NAME = "flashinfer"

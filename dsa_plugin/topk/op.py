@@ -7,10 +7,10 @@ import torch
 from dsa_plugin.backends import choose
 from dsa_plugin.checks import MAX_CONTEXT, MAX_K, Checks, TensorMeta, meta, optional_meta
 from dsa_plugin.registration import custom_op
-from dsa_plugin.topk import cute_dsl, reference
+from dsa_plugin.topk import cute_dsl, flashinfer, reference, triton_backend
 from dsa_plugin.topk.interface import TopkBackend, TopkProblem
 
-BACKENDS: list[TopkBackend] = [cute_dsl, reference]
+BACKENDS: list[TopkBackend] = [cute_dsl, triton_backend, flashinfer, reference]
 
 
 def choose_backend(requested: str, problem: TopkProblem) -> TopkBackend:

@@ -1,0 +1,67 @@
+"""Launches the portable sparse MLA kernels. Triton is imported at the first launch."""
+
+import math
+
+import torch
+
+from dsa_plugin.attention.interface import AttentionProblem
+from dsa_plugin.formats.kv_cache import LATENT_DIM, ROPE_DIM, SCALE_GROUPS
+from dsa_plugin.triton_common import launch
+
+NAME = "triton"
+MAX_SPLITS = 32
+# What a split leaves for a head: its weighted values, peak score and total weight, padded to whole vectors.
+RECORD_FLOATS = LATENT_DIM + 4
+# One MMA's rows. With them, a warp's outputs and its slice of a tile take all its registers.
+_BLOCK_HEADS, _TILE = 16, 32
+
+
+def refusal(problem: AttentionProblem) -> str | None:
+    return launch.refusal(problem.device)
+
+
+def split_count(blocks: int, k: int, gpu: launch.Gpu) -> int:
+    """As many as run in one wave, given the blocks of heads in all rows. Two tiles each let loads overlap the math."""
+    return max(1, min(gpu.programs // blocks, k // (2 * _TILE), MAX_SPLITS))
+
+
+def run(
+    q_latent: torch.Tensor,
+    q_rope: torch.Tensor,
+    kv_cache: torch.Tensor,
+    indices: torch.Tensor,
+    softmax_scale: float,
+    out: torch.Tensor,
+    use_pdl: bool,
+) -> None:
+    from dsa_plugin.attention.triton_kernels import dsa_merge_splits, dsa_sparse_mla
+
+    (rows, heads, _), k, gpu = out.shape, indices.shape[1], launch.gpu_of(out.device)
+    blocks = rows * -(-heads // _BLOCK_HEADS)
+    splits = split_count(blocks, k, gpu)
+    records = out.new_empty(rows * heads * splits if splits > 1 else 0, RECORD_FLOATS, dtype=torch.float32)
+    strides = [launch.vector_stride(tensor, dim) for tensor in (out, q_latent, q_rope) for dim in (0, 1)]
+    launch.start(
+        dsa_sparse_mla,
+        blocks * splits,
+        *(out, q_latent, q_rope[..., -ROPE_DIM:], kv_cache, indices, records),
+        *strides,
+        slot_stride=launch.vector_stride(kv_cache, 0),
+        index_stride=indices.stride(0),
+        slots=len(kv_cache),
+        k=k,
+        splits=splits,
+        log2_scale=softmax_scale * math.log2(math.e),
+        heads=heads,
+        block_heads=_BLOCK_HEADS,
+        tile=_TILE,
+        stages=3,
+        has_fp8=gpu.has_fp8,
+        use_pdl=use_pdl,
+        num_warps=SCALE_GROUPS,
+    )
+    if splits > 1:
+        programs = rows * heads * SCALE_GROUPS
+        launch.start(
+            dsa_merge_splits, programs, out, records, *strides[:2], splits, heads, use_pdl=use_pdl, num_warps=1
+        )

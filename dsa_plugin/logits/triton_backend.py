@@ -1,0 +1,81 @@
+"""Launches the portable logits kernel. Triton is imported at the first launch."""
+
+import torch
+
+from dsa_plugin.lengths import as_matrix
+from dsa_plugin.logits.interface import LogitsProblem, PagedInputs
+from dsa_plugin.triton_common import launch
+
+NAME = "triton"
+MAX_HEADS = 64
+# A divisor of `WIDTH_STEP`, with one MMA's 16 keys for each of a program's four warps.
+_TILE = 64
+# Widened MXFP4 keys leave registers for fewer tokens.
+_MAX_NEXT_N = {"fp8": 8, "mxfp4": 6}
+
+
+def refusal(problem: LogitsProblem) -> str | None:
+    limit = None if 1 <= problem.heads <= MAX_HEADS else f"takes 1 to {MAX_HEADS} heads, not {problem.heads}"
+    return launch.refusal(problem.device, limit)
+
+
+def _padded_heads(problem: LogitsProblem) -> int:
+    return max(16, 1 << (problem.heads - 1).bit_length())
+
+
+def max_next_n(problem: LogitsProblem) -> int:
+    """A program keeps its tokens' queries in shared memory and their weights in registers.
+
+    256 heads in all fill 99 KB. The MMA of SM100 hands each thread twice as many heads, so there half as many fit.
+    """
+    columns = 128 if launch.gpu_of(problem.device).capability[0] in (10, 11) else 256
+    return min(_MAX_NEXT_N[problem.index_format], columns // _padded_heads(problem))
+
+
+def schedule_size(device: torch.device) -> int:
+    return 0
+
+
+def refresh_schedule(context_lens: torch.Tensor, next_n: int, out: torch.Tensor) -> None:
+    """Each program finds its own share of the keys from the lengths."""
+
+
+def run(
+    problem: LogitsProblem,
+    inputs: PagedInputs,
+    schedule: torch.Tensor | None,
+    width: int,
+    dtype: torch.dtype,
+    use_pdl: bool,
+) -> torch.Tensor:
+    from dsa_plugin.logits.triton_kernels import dsa_paged_logits
+
+    q, q_scales, kv_cache, weights, context_lens, block_table = inputs
+    gpu, lengths, next_n = launch.gpu_of(problem.device), as_matrix(context_lens), q.shape[1]
+    fp4_keys = problem.index_format == "mxfp4"
+    out = weights.new_empty(len(weights), width, dtype=dtype)
+    launch.start(
+        dsa_paged_logits,
+        gpu.programs,
+        *(out, q.view(torch.uint8), q_scales, weights, kv_cache, lengths, block_table),
+        *lengths.shape,
+        *lengths.stride(),
+        table_stride=block_table.stride(0),
+        capacity=min(width, block_table.shape[1] * problem.page_size),
+        pages=len(kv_cache),
+        page_stride=launch.vector_stride(kv_cache, 0),
+        out_stride=launch.vector_stride(out, 0),
+        next_n=next_n,
+        heads=problem.heads,
+        padded_heads=_padded_heads(problem),
+        dim=problem.dim,
+        page_size=problem.page_size,
+        fp4_keys=fp4_keys,
+        tile=_TILE,
+        # Two stages load a tile: its pages, then its keys. Where queries stay 8-bit, a third tile fits.
+        stages=7 if gpu.has_fp8 and not fp4_keys else 5,
+        has_fp8=gpu.has_fp8,
+        use_pdl=use_pdl,
+        num_warps=4,
+    )
+    return out

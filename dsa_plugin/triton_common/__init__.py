@@ -1,0 +1,1 @@
+"""What the Triton backends share: `launch` on the host, and `device`, which imports Triton, inside kernels."""

@@ -1,0 +1,36 @@
+"""Device functions that several Triton kernels use."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from dsa_plugin.checks import VECTOR_BYTES
+
+_VECTOR_BITS = tl.constexpr(8 * VECTOR_BYTES)
+
+
+@triton.jit
+def follow_previous_kernel(use_pdl: tl.constexpr) -> None:
+    if use_pdl:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def advance(pointer: tl.tensor, index: tl.tensor, vector_stride: tl.tensor) -> tl.tensor:
+    """By a stride from `launch.vector_stride`, in 64 bits."""
+    return pointer + index.to(tl.int64) * vector_stride * (_VECTOR_BITS // pointer.dtype.element_ty.primitive_bitwidth)
+
+
+@triton.jit
+def widen_e4m3(codes: tl.tensor, has_fp8: tl.constexpr) -> tl.tensor:
+    """The exact float16 values of e4m3 bytes."""
+    if has_fp8:
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        # With a zero atop its exponent, a code is the float16 of its value over 256, subnormal or not.
+        bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
+        small = bits.to(tl.float16, bitcast=True)
+        # NaN's code now reads 1.875, and the largest number 1.75. Only the first overflows, and infinity * 0 is NaN.
+        values = tl.fma(small * 36_000.0, tl.zeros_like(small), small * 256.0)
+    return values
