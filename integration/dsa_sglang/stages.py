@@ -11,7 +11,7 @@ from dsa_plugin.backends import Caveat, objection
 from dsa_plugin.config import DSAConfig
 from dsa_plugin.plan import Faults, ModelShape, Plan
 from dsa_sglang import allow_list, flags, gpu, sm100_logits
-from dsa_sglang.takeover import ATTENTION_FIELDS, SELECTION_FIELDS, Stock, Takeover, requests
+from dsa_sglang.takeover import ATTENTION_FIELDS, SELECTION_FIELDS, Takeover, requests
 
 _REFERENCE = "torch"
 _FIELDS = {"logits": "logits_backend", "top-k": "topk_backend", "attention": "attention_backend"}
@@ -39,8 +39,8 @@ class Stages:
     def choose(self, why_not_selection: str | None, why_not_attention: str | None) -> Takeover:
         """Before the self-check. The arguments are the allow-list's verdicts."""
         offer = Takeover("auto", "auto", "auto", index_format=self.config.index_format).leaving(
-            why_not_selection or self._why_not_unasked(SELECTION_FIELDS),
-            why_not_attention or self._why_not_unasked(ATTENTION_FIELDS),
+            self._why_not_unasked(SELECTION_FIELDS) or why_not_selection,
+            self._why_not_unasked(ATTENTION_FIELDS) or why_not_attention,
         )
         if not offer.stages:
             return offer

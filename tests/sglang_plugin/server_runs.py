@@ -10,12 +10,18 @@ from server_probe import COMPARED_TOKENS, CONTEXT
 from e2e.server import Server, mtp_flags
 from e2e.stand_in import VOCABULARY, random_prompt
 
+
+def _every_stage(backend):
+    return " ".join(f"--dsa-plugin-{stage}-backend {backend}" for stage in ("logits", "topk", "attention"))
+
+
 KERNEL_FLAGS = {
     "stock": "--no-dsa-plugin",
     "plugin": "",
     "cute_logits": "--use-cute-dsl-indexer-logits",
     "deep_gemm": "--no-use-cute-dsl-indexer-logits",
-    "reference": " ".join(f"--dsa-plugin-{stage}-backend torch" for stage in ("logits", "topk", "attention")),
+    "triton": _every_stage("triton"),
+    "reference": _every_stage("torch"),
     "wrong_picks": "",
 }
 # The second request grows past the top-k size. They end at different times, so graphs run both full and padded.
@@ -36,19 +42,24 @@ class Run:
     graphs: bool = True
     kv: str = "fp8_e4m3"
     stock_fusion: bool = True
+    index_format: str = "fp8"
 
     def __str__(self):
         mode = ("graphs" if self.graphs else "eager") + ("" if self.stock_fusion else "-unfused")
-        return f"{self.model}-{self.kernels}-{self.kv}-mtp{self.steps}-{mode}"
+        keys = "" if self.index_format == "fp8" else f"-{self.index_format}"
+        return f"{self.model}-{self.kernels}-{self.kv}-mtp{self.steps}-{mode}{keys}"
 
     @property
     def baseline(self):
-        """Stock would decode a bf16 cache with FlashAttention 3, which these tests do not require."""
-        return replace(self, kernels="stock" if self.kv == "fp8_e4m3" else "reference", graphs=True)
+        """Stock cannot read MXFP4 keys, and would decode bf16 KV with FlashAttention 3, which these tests lack."""
+        stock_serves = self.kv == "fp8_e4m3" and self.index_format == "fp8"
+        return replace(self, kernels="stock" if stock_serves else "reference", graphs=True)
 
     @property
     def flags(self):
         flags = [_FLAGS, KERNEL_FLAGS[self.kernels], f"--kv-cache-dtype {self.kv}", *mtp_flags(self.steps)]
+        if self.index_format != "fp8":
+            flags += [f"--dsa-plugin-index-format {self.index_format}"]
         if not self.graphs:
             flags += ["--disable-decode-cuda-graph"]
         # Prefill graphs are slow to capture, so only the plainest servers have them.

@@ -38,6 +38,12 @@ PLUGIN_RUNS = [
 ]
 GRAPH_RUNS = [run for run in PLUGIN_RUNS if run.graphs]
 MTP_RUNS = [run for run in PLUGIN_RUNS if run.steps]
+MXFP4_RUNS = [
+    Run("deepseek", "plugin", index_format="mxfp4"),
+    Run("glm", "plugin", steps=3, index_format="mxfp4"),
+    Run("glm", "triton", steps=3, index_format="mxfp4"),
+]
+OPT_IN_RUNS = [*MXFP4_RUNS, Run("deepseek", "triton", steps=5), Run("glm", "triton", steps=5, kv="bfloat16")]
 WRONG_RUNS = [Run("deepseek", "wrong_picks", steps=5), Run("glm", "wrong_picks", steps=3)]
 STOCK_MTP_RUNS = [run.baseline for run in WRONG_RUNS]
 
@@ -136,7 +142,25 @@ def test_start_up_line(outcome_of, run):
     assert ("dsa-plugin: " in outcome_of(run.baseline).log) == (run.baseline.kernels == "reference")
 
 
-@each(PLUGIN_RUNS)
+@each(OPT_IN_RUNS)
+def test_opt_in_kernels_pass_their_check_and_run_in_the_graphs(outcome_of, run):
+    backend = "triton" if run.kernels == "triton" else "cute_dsl"
+    (line,) = re.findall(r"dsa-plugin: .*", outcome_of(run).log)
+    assert f"logits={backend}, top-k={backend}, attention={backend};" in line
+    assert line.endswith("index format=mxfp4" if run in MXFP4_RUNS else "no prefill kernels)")
+    kernels = [name for replay in outcome_of(run).graph_kernels for name in replay]
+    assert (stages_in(kernels, OUR_KERNELS), stages_in(kernels, STOCK_KERNELS)) == (set(OUR_KERNELS), set())
+
+
+@each(MXFP4_RUNS)
+def test_mxfp4_keys_take_68_bytes(outcome_of, run):
+    index, baseline = (outcome_of(server).first_layer_caches[0] for server in (run, run.baseline))
+    assert index.shape[1] == 64 * 68
+    assert index.any(1).all()
+    assert torch.equal(index, baseline)
+
+
+@each(PLUGIN_RUNS + OPT_IN_RUNS)
 def test_logprobs_agree(outcome_of, run):
     expected = [expected_tokens(*request) for request in zip(PROMPTS, NEW_TOKENS, strict=True)]
     assert outcome_of(run).tokens == outcome_of(run.baseline).tokens == expected
@@ -159,7 +183,7 @@ def test_stock_agrees_with_itself(outcome_of, run):
     assert (logprob_differences(outcome_of, run, replace(run, steps=0)) < LOGPROB_TOLERANCE).all()
 
 
-@each(MTP_RUNS)
+@each(MTP_RUNS + [run for run in OPT_IN_RUNS if run.steps])
 @pytest.mark.parametrize("phase", DRAFT_PHASES)
 def test_draft_outputs_agree(outcome_of, run, phase):
     assert (draft_differences(outcome_of, run, phase) < DRAFT_TOLERANCE).all()

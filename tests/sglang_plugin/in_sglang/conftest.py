@@ -1,18 +1,22 @@
 import logging
 import os
+import pkgutil
 from unittest import mock
 
 import cpu_sglang  # noqa: F401
 import pytest
+import torch
 from rank import Rank
 
+from dsa_plugin import plan, self_check
+from dsa_plugin.logits import schedule
 from dsa_sglang import takeover
 
 
 @pytest.fixture(autouse=True)
 def _fresh_process_state():
     takeover._log_once.cache_clear()
-    with mock.patch.dict(os.environ), mock.patch("logging.basicConfig"):
+    with mock.patch.dict(os.environ), mock.patch.dict(schedule.BACKENDS), mock.patch("logging.basicConfig"):
         yield
 
 
@@ -30,3 +34,38 @@ def start_up_lines(caplog):
 @pytest.fixture
 def sglang_version():
     return os.environ["SGLANG_VERSION_UNDER_TEST"]
+
+
+@pytest.fixture
+def pose_as(monkeypatch):
+    def pose(capability):
+        properties = mock.Mock(major=capability[0], minor=capability[1], multi_processor_count=100)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: properties)
+
+    return pose
+
+
+@pytest.fixture
+def decide_for_gpu():
+    """Builds a backend that decides as it would on the GPU, and launches nothing. `failing` maps stages to backends."""
+
+    def build(rank, **failing):
+        decide = pkgutil.resolve_name("dsa_sglang.startup.decide")
+
+        def on_gpu(*arguments):
+            with mock.patch.object(rank, "device", "cuda"):
+                return decide(*arguments)
+
+        def fault_of(stage, chosen, _device):
+            return "failed" if chosen.backends[stage] in failing.get(stage.replace("-", ""), ()) else None
+
+        with (
+            mock.patch("dsa_sglang.backend.decide", on_gpu),
+            mock.patch("dsa_sglang.prologue.install"),
+            mock.patch.object(plan, "load_all"),
+            mock.patch.object(self_check, "fault_of", fault_of),
+        ):
+            return rank.target_backend()
+
+    return build

@@ -10,7 +10,7 @@ from sglang.srt.server_args import ServerArgs
 
 from dsa_plugin import DSAConfig
 
-MODULES = "sglang.srt.layers.attention.dsa_backend", "dsa_sglang.backend", "dsa_sglang.indexer"
+MODULES = "sglang.srt.layers.attention.dsa_backend", "dsa_sglang.backend", "dsa_sglang.indexer", "dsa_sglang.gpu"
 
 
 def classes_after_publishing(role):
@@ -29,6 +29,8 @@ report = {"logits backend": DSAConfig.from_env().logits_backend}
 os.environ.update(DSAConfig().to_env())
 publish("scheduler", attention_backend="triton")
 report["imported for another backend"] = [name for name in MODULES if name in sys.modules]
+publish("tokenizer")
+report["imported by the launcher"] = [name for name in MODULES if name in sys.modules]
 os.environ["DSA_PLUGIN_ENABLED"] = "false"
 report["disabled"] = classes_after_publishing("scheduler")
 os.environ["DSA_PLUGIN_ENABLED"] = "true"

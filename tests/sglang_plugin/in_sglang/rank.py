@@ -9,6 +9,7 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.rotary_embedding import RotaryEmbedding
+from sglang.srt.mem_cache.kv_cache_configurator import calculate_mla_kv_cache_dim
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, ReqToTokenPool
 from sglang.srt.speculative.draft_utils import DraftBackendFactory
 
@@ -20,6 +21,7 @@ CONTEXT = 512
 REQUESTS = 8
 TOP_K = 128
 FP8 = "--kv-cache-dtype fp8_e4m3"
+MXFP4 = "--dsa-plugin-index-format mxfp4"
 
 
 def mtp(steps):
@@ -54,16 +56,18 @@ class Rank:
         self.model_config = ModelConfig.from_server_args(self.server_args)
         self.dtype = self.model_config.dtype
         self.page_size = runtime_context.get_schedule().page_size
-        self.kv_cache_dtype = torch.float8_e4m3fn if FP8 in flags else self.dtype
+        arguments = self.server_args.resolved_dict()
+        self.kv_cache_dtype = torch.float8_e4m3fn if arguments["kv_cache_dtype"] == "fp8_e4m3" else self.dtype
+        self.index_format = "mxfp4" if arguments.get("enable_fp4_indexer") else "fp8"
         self.req_to_token_pool = ReqToTokenPool(REQUESTS, CONTEXT, "cpu", False)
-        self.token_to_kv_pool = self.new_pool(row_width=656 if FP8 in flags else 576)
+        self.token_to_kv_pool = self._new_pool()
         self.model = torch.nn.ModuleDict({"self_attn": torch.nn.ModuleDict({"indexer": self._new_indexer()})})
 
     @property
     def indexer(self):
         return self.model.self_attn.indexer
 
-    def new_pool(self, row_width):
+    def _new_pool(self):
         return DSATokenToKVPool(
             size=(REQUESTS + 1) * CONTEXT,
             page_size=PAGE,
@@ -71,10 +75,11 @@ class Rank:
             qk_rope_head_dim=64,
             index_head_dim=128,
             dtype=self.kv_cache_dtype,
-            kv_cache_dim=row_width,
+            kv_cache_dim=calculate_mla_kv_cache_dim(model_config=self.model_config, kv_cache_dtype=self.kv_cache_dtype),
             layer_num=1,
             device="cpu",
             enable_memory_saver=False,
+            **({"use_fp4_indexer": True} if self.index_format == "mxfp4" else {}),
         )
 
     def target_backend(self):
@@ -92,8 +97,10 @@ class Rank:
         neox = not getattr(self.model_config.hf_config, "indexer_rope_interleave", False)
         with mock.patch("sglang.srt.layers.rotary_embedding.base._is_cpu", True):
             rope = RotaryEmbedding(64, 64, CONTEXT, 10000, neox, torch.float32)
+        # From 1.0 on, the model asks a function for the class.
+        choose_class = getattr(pkgutil.resolve_name("sglang.srt.models.deepseek_v2"), "dsa_indexer_cls", None)
         with mock.patch.object(module, "get_rope_wrapper", return_value=rope):
-            return module.Indexer(
+            return (choose_class() if choose_class else module.Indexer)(
                 hidden_size=16,
                 index_n_heads=self.model_config.hf_config.index_n_heads,
                 index_head_dim=128,
@@ -104,4 +111,5 @@ class Rank:
                 rope_theta=1e4,
                 layer_id=0,
                 scale_fmt="ue8m0",
+                config=self.model_config.hf_config,
             )

@@ -1,6 +1,5 @@
 """What the plugin takes over, what it leaves to stock, and what it says about both."""
 
-import dataclasses
 import pkgutil
 import re
 from types import SimpleNamespace
@@ -226,9 +225,7 @@ def test_named_decode_kernel(start, start_up_lines, flags):
 
 
 def test_plain_fp8_cache(start, start_up_lines):
-    rank = start(f"{FP8} --dsa-prefill-backend trtllm")
-    rank.token_to_kv_pool = rank.new_pool(row_width=576)
-    rank.target_backend()
+    start(f"{FP8} --dsa-prefill-backend trtllm").target_backend()
     assert "attention=stock (the KV cache is plain torch.float8_e4m3fn);" in start_up_lines()[0]
 
 
@@ -248,15 +245,22 @@ def test_context_at_the_kernels_limit(start, start_up_lines, context, flags, log
     assert f"logits={logits}," in start_up_lines()[0]
 
 
-def test_auto_never_serves_a_gpu_on_the_reference(start, start_up_lines):
-    rank = start(ASK_FOR_ATTENTION)
-    backend = rank.target_backend()
-    rank.device = "cuda"
-    on_reference = dataclasses.replace(backend._plan, topk_backend="cute_dsl")
-    with mock.patch.object(plan, "make_plan", return_value=on_reference), mock.patch.object(plan, "load_all"):
-        pkgutil.resolve_name("dsa_sglang.startup.decide")(plan.DSAConfig.from_env(), backend, rank, None)
+def test_auto_never_serves_a_gpu_on_the_reference(start, start_up_lines, decide_for_gpu):
+    decide_for_gpu(start(ASK_FOR_ATTENTION, index_n_heads=24))
     reason = "the plugin has no kernel for this shape"
-    assert f"logits=stock ({reason}), top-k=stock ({reason}), attention=torch;" in start_up_lines()[1]
+    assert f"logits=stock ({reason}), top-k=stock ({reason}), attention=torch;" in start_up_lines()[0]
+
+
+def test_the_defaults_on_a_hopper(start, start_up_lines, decide_for_gpu, sglang_version):
+    start()
+    with mock.patch("dsa_sglang.preflight.process_model_config") as preflight:
+        backend = decide_for_gpu(start(f"{FP8} {mtp(3)}"))
+    assert not preflight.called
+    shape = plan.ModelShape(64, 16, top_k=128, next_ns=(1, 4))
+    assert backend._plan == plan.Plan(shape, "cute_dsl", "cute_dsl", "cute_dsl", use_pdl=True, max_native_next_n=8)
+    assert (backend.dsa_prefill_impl, backend.dsa_decode_impl) == ("flashmla_kv", "fa3")
+    (line,) = start_up_lines()
+    assert ("index writer=triton, KV writer=triton" in line) == (sglang_version == "1.0.1")
 
 
 def test_a_named_attention_backend_serves_every_row_count(start):

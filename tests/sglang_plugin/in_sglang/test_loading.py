@@ -86,6 +86,7 @@ def test_a_fresh_scheduler_gets_the_flags_and_replaces_the_classes_only_for_dsa(
     assert json.loads(output.stdout.splitlines()[-1]) == {
         "logits backend": "cute_dsl",
         "imported for another backend": [],
+        "imported by the launcher": [],
         "disabled": ["DeepseekSparseAttnBackend", "Indexer"],
         "launcher": ["DeepseekSparseAttnBackend", "Indexer"],
         "scheduler": ["PluginBackend", "PluginIndexer"],

@@ -9,7 +9,7 @@ from rank import FP8, TOP_K, mtp
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
-from traffic import Traffic
+from traffic import Traffic, capture, replay
 
 import dsa_plugin
 from e2e.stand_in import DEEPSEEK_V32, GLM_5
@@ -31,17 +31,6 @@ def speculation(next_n):
 
 def stock_class(backend):
     return type(backend).__base__
-
-
-def capture(backend, batch):
-    backend.init_forward_metadata_out_graph(batch, in_capture=True)
-    backend.init_forward_metadata_in_graph(batch)
-
-
-def replay(backend, batch):
-    """What a replay runs: the refresh on the host, then the recorded one."""
-    backend.init_forward_metadata_out_graph(batch)
-    backend.init_forward_metadata_in_graph(batch)
 
 
 @pytest.fixture

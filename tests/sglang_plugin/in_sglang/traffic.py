@@ -10,9 +10,34 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMo
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
 import dsa_plugin
+from dsa_plugin.formats.index_cache import token_bytes
 from dsa_plugin.formats.kv_cache import read_kv
+from dsa_plugin.formats.mxfp4 import MAGNITUDES
 
 SOFTMAX_SCALE = 0.06
+
+
+def capture(backend, batch):
+    backend.init_forward_metadata_out_graph(batch, in_capture=True)
+    backend.init_forward_metadata_in_graph(batch)
+
+
+def replay(backend, batch):
+    """What a replay runs: the refresh on the host, then the recorded one."""
+    backend.init_forward_metadata_out_graph(batch)
+    backend.init_forward_metadata_in_graph(batch)
+
+
+def _exact_keys(index_format):
+    """The format holds these keys exactly, so the expected picks need no tolerance."""
+    if index_format == "fp8":
+        keys = (32 * torch.randn(REQUESTS, CONTEXT, 128)).to(torch.float8_e4m3fn).float()
+        keys[..., 0] = 448
+        return keys
+    shape = REQUESTS, CONTEXT, 4, 32
+    blocks = torch.tensor(MAGNITUDES)[torch.randint(8, shape)] * torch.randn(shape).sign()
+    blocks[..., 0] = MAGNITUDES[-1]
+    return (blocks * 2.0 ** torch.randint(-2, 2, (*shape[:-1], 1))).flatten(-2)
 
 
 class Traffic:
@@ -23,11 +48,11 @@ class Traffic:
         self.slots = (pages[:, None] * PAGE + torch.arange(PAGE)).view(REQUESTS, CONTEXT)
         rank.req_to_token_pool.req_to_token[-REQUESTS:] = self.slots
 
-        # e4m3 holds these keys exactly at a scale of 1, so the expected picks need no tolerance.
-        self.keys = (32 * torch.randn(REQUESTS, CONTEXT, 128)).to(torch.float8_e4m3fn).float()
-        self.keys[..., 0] = 448
-        index_cache = pool.get_index_k_with_scale_buffer(layer_id=0).view(-1, PAGE, 1, 132)
-        dsa_plugin.write_index_keys(index_cache, self.slots.flatten(), self.keys.flatten(0, 1))
+        self.keys = _exact_keys(rank.index_format)
+        index_cache = pool.get_index_k_with_scale_buffer(layer_id=0).view(-1, PAGE, 1, token_bytes(rank.index_format))
+        dsa_plugin.write_index_keys(
+            index_cache, self.slots.flatten(), self.keys.flatten(0, 1), index_format=rank.index_format
+        )
 
         kv_cache = pool.get_key_buffer(0)
         kv_cache = kv_cache.view(torch.uint8) if pool.dsa_kv_cache_store_fp8 else kv_cache
@@ -35,17 +60,19 @@ class Traffic:
         self.values = read_kv(kv_cache, self.slots)
 
     def step(self, mode, lengths, next_n=1, *, padded_rows=0, padded_requests=0):
-        """`lengths` maps a request to the number of tokens that its last query sees."""
+        """`lengths` maps a request to the tokens that its last query sees. In prefill, `next_n` may be a list."""
         return Step(self, mode, lengths, next_n, padded_rows, padded_requests)
 
 
 class Step:
     def __init__(self, traffic, mode, lengths, next_n, padded_rows, padded_requests):
         self.traffic, self.rank = traffic, traffic.rank
-        self.rows = [(request, length - next_n + j + 1) for request, length in lengths.items() for j in range(next_n)]
-        self.batch = self._forward_batch(mode, lengths, next_n, padded_requests)
+        counts = next_n if isinstance(next_n, list) else [next_n] * (len(lengths) + padded_requests)
+        requests = zip(lengths.items(), counts, strict=False)
+        self.rows = [(request, length - n + j + 1) for (request, length), n in requests for j in range(n)]
+        self.batch = self._forward_batch(mode, lengths, counts, padded_requests)
 
-        rows = len(self.rows) + padded_requests * next_n + padded_rows
+        rows = sum(counts) + padded_rows
         checkpoint = self.rank.model_config.hf_config
         self.index_q = torch.randn(rows, checkpoint.index_n_heads, 128).to(torch.float8_e4m3fn)
         self.weights = torch.randn(rows, checkpoint.index_n_heads, 1)
@@ -56,8 +83,10 @@ class Step:
 
     def select(self, backend, metadata=None):
         metadata = metadata or backend.get_indexer_metadata(0, self.batch)
+        indexer = self.rank.indexer
+        select = indexer._get_topk_ragged if self.batch.forward_mode == ForwardMode.EXTEND else indexer._get_topk_paged
         with forward_context(ForwardContext(attn_backend=backend)):
-            return self.rank.indexer._get_topk_paged(self.batch, 0, self.index_q, self.weights, metadata)
+            return select(self.batch, 0, self.index_q, self.weights, metadata)
 
     def attend(self, backend, picks):
         layer = RadixAttention(self.q_latent.shape[1], 576, SOFTMAX_SCALE, num_kv_heads=1, layer_id=0, v_head_dim=512)
@@ -94,13 +123,13 @@ class Step:
         torch.testing.assert_close(output[:real], self.expected_attention())
         return picks, output
 
-    def _forward_batch(self, mode, lengths, next_n, padded_requests):
+    def _forward_batch(self, mode, lengths, counts, padded_requests):
         first_row = len(self.rank.req_to_token_pool.req_to_token) - REQUESTS
         # In verify, SGLang's lengths leave the draft tokens out. Graph padding is request 0, with a length of 1.
-        uncounted = next_n if mode.is_target_verify() else 0
+        uncounted = counts[0] if mode.is_target_verify() else 0
         seq_lens = torch.tensor([length - uncounted for length in lengths.values()] + [1] * padded_requests).long()
         requests = torch.tensor([first_row + request for request in lengths] + [0] * padded_requests).long()
-        tokens = torch.zeros(len(requests) * next_n, dtype=torch.int64)
+        tokens = torch.zeros(sum(counts), dtype=torch.int64)
         batch = ForwardBatch(
             forward_mode=mode,
             batch_size=len(requests),
@@ -112,9 +141,9 @@ class Step:
             seq_lens_sum=int(seq_lens.sum()),
         )
         if mode in (ForwardMode.EXTEND, ForwardMode.DRAFT_EXTEND_V2):
-            batch.extend_seq_lens = torch.full_like(seq_lens, next_n, dtype=torch.int32)
+            batch.extend_seq_lens = torch.tensor(counts, dtype=torch.int32)
             batch.extend_seq_lens_cpu = batch.extend_seq_lens.tolist()
-            batch.extend_prefix_lens = (seq_lens - next_n).int()
+            batch.extend_prefix_lens = (seq_lens - batch.extend_seq_lens).int()
             batch.extend_prefix_lens_cpu = batch.extend_prefix_lens.tolist()
             batch.extend_num_tokens = len(tokens)
         return batch
