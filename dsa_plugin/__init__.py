@@ -2,6 +2,7 @@
 
 from dsa_plugin.attention.op import sparse_mla
 from dsa_plugin.config import DSAConfig
+from dsa_plugin.dense.op import mla_decode
 from dsa_plugin.formats.index_cache import (
     new_index_cache,
     quantize_index_queries,
@@ -20,6 +21,7 @@ __all__ = [
     "Schedule",
     "fp4_paged_mqa_logits",
     "fp8_paged_mqa_logits",
+    "mla_decode",
     "new_index_cache",
     "new_kv_cache",
     "paged_mqa_schedule",

@@ -9,6 +9,7 @@ import torch
 from dsa_plugin.attention import cute_dsl as attention
 from dsa_plugin.cute import cache
 from dsa_plugin.cute.cache import Kernel
+from dsa_plugin.dense import cute_dsl as dense
 from dsa_plugin.logits import cute_dsl as logits
 from dsa_plugin.topk import cute_dsl as topk
 
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("cutlass"), reason=
 SMALL = ("attention.hopper.merge", 1)
 LOAD = f"from dsa_plugin.cute.cache import Kernel; k = Kernel{SMALL}; compiled = k.ensure(); k.launch"
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-# Every pair of values of two logits parameters occurs, and every variant of the other kernels.
+# Every pair of values of two logits parameters occurs, and every variant of top-k and sparse attention.
 COVER = [
     *(
         logits.kernel(heads, next_n, logits.PAGE_SIZES[(i + next_n) % 3], DTYPES[(i + next_n // 3) % 3])
@@ -35,6 +36,8 @@ COVER = [
         for starts in (False, True)
     ),
     *dict.fromkeys(attention.kernels("fp8", 128) + attention.kernels("bf16", 128)),
+    # The largest dense variants. The simulator's tests compile the merges, and smaller ones.
+    *(dense.kernels(kv_format, 64)[1] for kv_format in ("fp8", "fp16")),
 ]
 
 

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from inputs import SCALE, indexer, ints, kv_cache
+from test_dense import dense
 
 import dsa_plugin
 
@@ -21,7 +22,9 @@ def exercise_every_path():
         ([32, 96], 1, 16, 32),
         ([129], 2, 64, 128),
     ]:
-        dsa_plugin.select_tokens(*indexer(lengths, "cuda", next_n, heads, page_size), 2048)
+        for index_format in ("fp8", "mxfp4"):
+            inputs = indexer(lengths, "cuda", next_n, heads, page_size, index_format=index_format)
+            dsa_plugin.select_tokens(*inputs, 2048, index_format=index_format)
     for rows, width in [(1, 2049), (3, 30_001), (67, 40_003)]:
         for scores in (torch.randn(rows, width, device="cuda"), torch.randn(rows, width, device="cuda").round()):
             dsa_plugin.topk(scores, ints([width] * rows, "cuda"), 2048, starts=ints([1] * rows, "cuda"))
@@ -30,6 +33,9 @@ def exercise_every_path():
         for rows, heads, k in [(1, 4, 2048), (3, 12, 65), (20, 100, 300), (133, 100, 70), (133, 8, 1)]:
             indices = torch.randint(-20, 110, (rows, k), dtype=torch.int32, device="cuda")
             dsa_plugin.sparse_mla(torch.randn(rows, heads, 576, device="cuda").bfloat16(), cache, indices, SCALE)
+    for kv_format in ("fp8", "fp16"):
+        for lengths, next_n, heads in [([1], 1, 4), ([0, 9001, 64], 3, 30), ([70] * 133, 2, 8)]:
+            dense(lengths, "cuda", kv_format, next_n, heads, spare_pages=0).attend("cute_dsl")
     torch.cuda.synchronize()
 
 

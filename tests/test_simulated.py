@@ -6,16 +6,20 @@ from types import SimpleNamespace
 import pytest
 import test_attention as attention
 import test_chain as chain
+import test_dense as dense
 import test_logits as logits
 import test_mxfp4 as mxfp4
 import test_ragged as ragged
 import test_topk as topk
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from inputs import indexer, ints
 from simulator import KernelFault, simulated_hopper  # noqa: F401
 
 import dsa_plugin
 from dsa_plugin.attention import cute_dsl
+from dsa_plugin.cute.cache import Kernel
 
 TARGET = SimpleNamespace(backend="cute_dsl", device="cpu")
 
@@ -100,6 +104,32 @@ def test_attention_with_rising_scores_and_holes(monkeypatch, kv_format, block_he
 
 def test_attention_on_views():
     attention.test_views_and_query_parts(TARGET, "fp8")
+
+
+# Each format, both kinds of MMA, and heads that fill several blocks.
+@pytest.mark.parametrize(("kv_format", "next_n", "heads"), [("fp8", 3, 8), ("bf16", 2, 50), ("fp16", 1, 4)])
+def test_dense_attention(kv_format, next_n, heads):
+    dense.test_heads_and_query_tokens(TARGET, kv_format, next_n, heads)
+
+
+@pytest.mark.parametrize("sms", [4, 60])
+def test_dense_attention_with_few_splits_and_with_many(hopper, sms):
+    hopper.sms = sms
+    dense.test_fp16_values_at_their_maximum(TARGET, 1e-4)
+    dense.dense([3000], "cpu", "fp16", heads=2, page_size=48).check("cute_dsl")
+    dense.test_a_length_for_each_row(TARGET, "fp8")
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(lengths=st.lists(st.integers(-5, 2**20 + 100), min_size=1, max_size=70), spare=st.integers(0, 140))
+def test_a_dense_batch_is_split_as_finely_as_fits(lengths, spare):
+    firsts, owners = ints([0] * (len(lengths) + 1), "cpu"), ints([-1] * (len(lengths) + spare), "cpu")
+    Kernel("attention.hopper.dense_splits").launch(ints(lengths, "cpu")[:, None], firsts, owners, 1, 2**20, True)
+    tiles = -(-torch.tensor(lengths).clamp(0, 2**20) // 64)
+    by_run = -(-tiles // torch.arange(1, 2**14 + 1)[:, None])
+    finest = by_run[by_run.sum(1) <= len(owners)][0]
+    assert firsts.tolist() == [0, *finest.cumsum(0).tolist()]
+    assert owners[: firsts[-1]].tolist() == torch.repeat_interleave(finest).tolist()
 
 
 @pytest.mark.parametrize(

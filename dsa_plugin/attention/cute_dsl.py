@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from dsa_plugin.attention.hopper import MAX_SPLITS, RECORD_BYTES, SPLITS_PER_THREAD
+from dsa_plugin.attention.hopper import MERGE_TEAMS, RECORD_BYTES
 from dsa_plugin.attention.interface import AttentionProblem
-from dsa_plugin.attention.partition import Launch, block_head_counts, partition
+from dsa_plugin.attention.partition import Launch, block_head_counts, merge_blocks_per_sm, merge_teams, partition
 from dsa_plugin.backends import hopper_refusal, sm_count
 from dsa_plugin.cute.cache import Kernel
 from dsa_plugin.formats.kv_cache import kv_format_of
@@ -29,20 +29,11 @@ def _merge_kernel(teams: int) -> Kernel:
     return Kernel("attention.hopper.merge", teams)
 
 
-def _merge_teams(splits: int) -> int:
-    return 1 if splits <= SPLITS_PER_THREAD else MAX_SPLITS // SPLITS_PER_THREAD
-
-
-def _merge_blocks_per_sm(blocks: int, sms: int) -> int:
-    """Half as many again as an even spread needs, since some SMs are free before others."""
-    return min(32, max(3, -(-3 * blocks // (2 * sms))))
-
-
 def kernels(kv_format: str, heads: int) -> list[Kernel]:
     """Every kernel that some batch size can need."""
     both = (False, True)
-    attend = [_attend_kernel(kv_format, size, split) for size in block_head_counts(kv_format, heads) for split in both]
-    return attend + [_merge_kernel(_merge_teams(splits)) for splits in (2, MAX_SPLITS)]
+    attend = [_attend_kernel(kv_format, size, split) for size in block_head_counts(heads) for split in both]
+    return attend + [_merge_kernel(teams) for teams in MERGE_TEAMS]
 
 
 def _launch(
@@ -53,10 +44,10 @@ def _launch(
     if splits == 1:
         attend(q_latent, q_rope, kv_cache, indices, out, softmax_scale, splits, use_pdl)
         return
-    heads, teams = out.shape[1], _merge_teams(splits)
+    heads, teams = out.shape[1], merge_teams(splits)
     partials = out.new_empty(rows, heads + -heads % block_heads, splits * RECORD_BYTES, dtype=torch.uint8)
     attend(q_latent, q_rope, kv_cache, indices, partials, softmax_scale, splits, use_pdl)
-    blocks_per_sm = _merge_blocks_per_sm(rows * heads * teams, sm_count(out.device))
+    blocks_per_sm = merge_blocks_per_sm(rows * heads * teams, sm_count(out.device))
     _merge_kernel(teams).launch(partials, out, splits, blocks_per_sm, use_pdl)
 
 

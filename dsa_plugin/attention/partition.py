@@ -4,7 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from dsa_plugin.attention.hopper import MAX_SPLITS, TILE
+from dsa_plugin.attention.hopper import BLOCK_HEADS, MAX_SPLITS, MERGE_TEAMS, SPLITS_PER_THREAD, TILE
 from dsa_plugin.formats.kv_cache import TOKEN_BYTES
 
 # What a block takes for a tile when memory keeps up, by format and heads a block.
@@ -23,14 +23,23 @@ class Launch(NamedTuple):
     splits: int
 
 
-def block_head_counts(kv_format: str, heads: int) -> list[int]:
-    return [size for size in _TILE_US[kv_format] if size == 8 or size < 2 * heads]
+def block_head_counts(heads: int) -> list[int]:
+    return [size for size in BLOCK_HEADS if size == 8 or size < 2 * heads]
+
+
+def merge_teams(splits: int) -> int:
+    return MERGE_TEAMS[splits > SPLITS_PER_THREAD]
+
+
+def merge_blocks_per_sm(blocks: int, sms: int) -> int:
+    """Half as many again as an even spread needs, since some SMs are free before others."""
+    return min(32, max(3, -(-3 * blocks // (2 * sms))))
 
 
 @functools.lru_cache(maxsize=4096)
 def partition(kv_format: str, rows: int, heads: int, k: int, sms: int) -> tuple[Launch, ...]:
     """The fastest launches, for consecutive rows. Those that would start a nearly empty wave get their own."""
-    tiles, sizes = -(-k // TILE), block_head_counts(kv_format, heads)
+    tiles, sizes = -(-k // TILE), block_head_counts(heads)
 
     def blocks_per_row(launch: Launch) -> int:
         return -(-heads // launch.block_heads) * launch.splits

@@ -13,6 +13,13 @@ def refusal(problem: AttentionProblem) -> str | None:
     return None
 
 
+def attend(q: torch.Tensor, tokens: torch.Tensor, absent: torch.Tensor, softmax_scale: float) -> torch.Tensor:
+    """From `q` `[..., H, 576]` to those `tokens` `[..., T, 576]` that are not `absent` `[..., T]`."""
+    tokens, absent = tokens.masked_fill(absent.unsqueeze(-1), 0), absent.unsqueeze(-2)
+    scores = q.double() @ tokens.mT * softmax_scale
+    return scores.masked_fill(absent, -torch.inf).softmax(-1).masked_fill(absent, 0) @ tokens[..., :LATENT_DIM]
+
+
 def run(
     q_latent: torch.Tensor,
     q_rope: torch.Tensor,
@@ -26,9 +33,6 @@ def run(
     for first in range(0, len(out), step):
         rows = slice(first, first + step)
         absent = (indices[rows] < 0) | (indices[rows] >= len(kv_cache))
-        tokens = read_kv(kv_cache, indices[rows].masked_fill(absent, 0).long()).masked_fill_(absent.unsqueeze(2), 0)
+        tokens = read_kv(kv_cache, indices[rows].masked_fill(absent, 0).long())
         q = torch.cat([q_latent[rows, :, :LATENT_DIM], q_rope[rows, :, -ROPE_DIM:]], dim=2)
-        scores = q.double() @ tokens.mT * softmax_scale
-        absent = absent.unsqueeze(1)
-        weights = scores.masked_fill(absent, -torch.inf).softmax(2).masked_fill(absent, 0)
-        out[rows] = weights @ tokens[..., :LATENT_DIM]
+        out[rows] = attend(q, tokens, absent, softmax_scale)

@@ -85,7 +85,7 @@ def power_of_two(biased_exponent: Int32) -> Float32:
 
 
 def pack(kind: str, low: Float32, high: Float32) -> Int32:
-    """Two floats as a pair of `f16` or `bf16`."""
+    """Two floats as a pair of `f16`, `satfinite.f16` or `bf16`."""
     return compute(f"cvt.rn.{kind}x2.f32 $0, $2, $1;", Int32, low, high)
 
 
@@ -96,6 +96,10 @@ def unpack_bf16(pair: Int32) -> tuple[Float32, Float32]:
 def unpack_f16(pair: Int32) -> list[Float32]:
     text = "{.reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b;}"
     return asm(text, [Float32] * 2, pair, pure=True)
+
+
+def unpack(kind: str, pair: Int32) -> Sequence[Float32]:
+    return unpack_bf16(pair) if kind == "bf16" else unpack_f16(pair)
 
 
 def widen_e4m3(word: Int32) -> list[Int32]:

@@ -67,6 +67,7 @@ ARITHMETIC = {
     rf"cvt\.f32\.{_HALF}": "float_bits(widen({half}, {1}))",
     rf"cvt\.rn\.{_HALF}\.f32": "narrow({half}, {1})",
     rf"cvt\.rn\.{_HALF}x2\.f32": "PAIR({half}, {2}, {1})",
+    r"cvt\.rn\.satfinite\.f16x2\.f32": "PAIR(f16, within_f16({2}), within_f16({1}))",
     r"cvt\.rn\.f16x2\.e4m3x2": "PAIR(f16, widen(e4m3, {1}), widen(e4m3, {1} >> 8))",
     r"mapa\.shared::cluster\.u32": "{1} % BLOCK_WINDOW + {2} * BLOCK_WINDOW",
 }

@@ -47,6 +47,7 @@ typedef union { u32 bits; float value; } Word;
 // A NaN loses, even a signalling one, and -0 is below +0.
 static inline float op_fmax(float a, float b) { return isnan(b) || a > b || (a == b && signbit(b)) ? a : b; }
 static inline float op_fmin(float a, float b) { return -op_fmax(-a, -b); }
+static inline float within_f16(float x) { return fabsf(x) > 65504 ? copysignf(65504, x) : x; }
 static inline float flush(float x) { return fabsf(x) < 0x1p-126f ? 0 * x : x; }
 
 u32 float_bits(float x);

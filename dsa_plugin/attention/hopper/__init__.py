@@ -1,9 +1,12 @@
-"""The sparse MLA kernels for SM90. Only this file can be imported without the compiler."""
+"""The MLA kernels for SM90. Only this file can be imported without the compiler."""
 
 TILE = 64
+BLOCK_HEADS = (8, 16, 32, 64)
+# Of a sparse row.
 MAX_SPLITS = 32
-# The merge kernel holds this many splits in a thread.
+# A merge holds this many splits in a thread, and gives a head to one team of threads or to several.
 SPLITS_PER_THREAD = 8
+MERGE_TEAMS = (1, MAX_SPLITS // SPLITS_PER_THREAD)
 # A split leaves a record for each head: its unnormalized output as f16, then as float32 its peak, its total and
 # the output's unit, padded to whole sectors.
 # Vector i of each 64 dimensions holds the pairs that start at 2i, 2i + 16, 2i + 32 and 2i + 48.

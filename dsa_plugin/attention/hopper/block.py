@@ -32,10 +32,12 @@ class Work(NamedTuple):
     first_head: Int32
     first_tile: Int32
     tiles: Int32
+    # In dense attention, the tokens that all of the row's heads see. Past them, each head has its own limit.
+    common_tokens: Int32 | None = None
 
 
 class Block:
-    def __init__(self, kv_format: str, heads: int) -> None:
+    def __init__(self, kv_format: str, heads: int, dense: bool = False) -> None:
         self.tokens, self.heads = FORMATS[kv_format], heads
         self.score_registers, self.value_registers, self.gather_registers = _REGISTERS[heads]
         self.stages = self.tokens.stages
@@ -56,6 +58,7 @@ class Block:
         self.full = self.shared.take(self.stages, 8)
         self.empty = self.shared.take(self.stages, 8)
         self.scored = self.shared.take(self.stages, 8)
+        self.sLimits = self.shared.take(heads * dense)
         self.sTotals = memory.Region(self.sQ.offset, 4)  # once the queries are no longer needed
 
 

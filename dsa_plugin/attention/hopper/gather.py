@@ -1,31 +1,39 @@
 """The gathering warpgroup: one bulk copy for each picked token."""
 
+from typing import Protocol, runtime_checkable
+
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Boolean, Int32, Int64
 
 from dsa_plugin.attention.hopper import TILE
 from dsa_plugin.attention.hopper.block import Work
 from dsa_plugin.cute import memory, ptx, sync
-from dsa_plugin.cute.memory import address
 
 
-def _slot(mIndices: cute.Tensor, work: Work, tile: Int32, token: Int32) -> Int32:
-    column = cutlass.min((work.first_tile + tile) * TILE + token, mIndices.shape[1] - 1)
-    return memory.load(Int32, address(mIndices, work.row, column))
+@runtime_checkable
+class Source(Protocol):
+    """Where a row's tokens are. A position may lie past the row's end."""
+
+    def entry(self, position: Int32) -> Int32:
+        """The one word that the others need from memory. It is fetched a tile ahead."""
+
+    def has(self, position: Int32, entry: Int32) -> Boolean: ...
+
+    def address(self, position: Int32, entry: Int32) -> Int64: ...
 
 
 @cute.jit
-def gather(block: cutlass.Constexpr, work: Work, mCache: cute.Tensor, mIndices: cute.Tensor, policy: Int64) -> None:
+def gather(block: cutlass.Constexpr, work: Work, source: Source, policy: Int64) -> None:
     warp, lane = sync.warp_index() & 3, sync.lane_index()
     token = 16 * warp + (lane & 15)
-    slot = _slot(mIndices, work, Int32(0), token)
+    entry = source.entry(work.first_tile * TILE + token)
     for tile in cutlass.range(work.tiles, unroll=1):
-        upcoming = _slot(mIndices, work, tile + 1, token)
+        upcoming = source.entry((work.first_tile + (tile + 1)) * TILE + token)
         stage, phase = sync.ring_place(tile, block.stages)
         target = block.sTokens[stage] + token * block.tokens.pitch
-        listed = (work.first_tile + tile) * TILE + token < mIndices.shape[1]
-        picked = listed & (slot >= 0) & (slot < mCache.shape[0])
+        position = (work.first_tile + tile) * TILE + token
+        picked = source.has(position, entry)
         mask = sync.ballot(picked) & 0xFFFF
         sync.await_phase(block.empty[stage], phase - 1)
         if ~picked:  # a weight of zero would not cancel a stale NaN
@@ -37,5 +45,5 @@ def gather(block: cutlass.Constexpr, work: Work, mCache: cute.Tensor, mIndices: 
             memory.store(block.sPicked[stage] + 4 * warp, mask)
             sync.expect_bytes(block.full[stage], ptx.popcount(mask) * block.tokens.size)
         if picked & (lane < 16):
-            memory.bulk_copy(target, address(mCache, slot), block.tokens.size, block.full[stage], policy)
-        slot = upcoming
+            memory.bulk_copy(target, source.address(position, entry), block.tokens.size, block.full[stage], policy)
+        entry = upcoming

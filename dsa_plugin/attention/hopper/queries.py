@@ -38,7 +38,11 @@ def stage_queries(block: Block, work: Work, mLatent: cute.Tensor, mRope: cute.Te
     latents = [memory.load_vector(Int32, start) + memory.load_vector(Int32, start + LATENT_DIM) for start in starts]
     ropes = [memory.load(Int32, address(mRope, work.row, head, mRope.shape[2] - ROPE_DIM + 2 * lane)) for head in heads]
     if block.tokens.scaled:
-        share_exponent(block.sQueryExponent[0], ptx.tree(cutlass.max, [_largest_exponent(pairs) for pairs in latents]))
+        exponents = [_largest_exponent(pairs) for pairs in latents]
+        if work.common_tokens is not None:  # a head that sees no token is padding, and may hold anything
+            limits = [memory.load(Int32, block.sLimits[place]) for place in places]
+            exponents = [ptx.where(limit > 0, exponent, 0) for limit, exponent in zip(limits, exponents, strict=True)]
+        share_exponent(block.sQueryExponent[0], ptx.tree(cutlass.max, exponents))
         sync.sync_group(Barrier.QUERY_RANGE, VALUE_THREADS)
         factor = to_f16_range(block.sQueryExponent[0])
         latents = [[_to_f16(pair, factor) for pair in pairs] for pairs in latents]

@@ -10,8 +10,9 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32, Int32, const_expr
 
+from dsa_plugin.attention.hopper import TILE
 from dsa_plugin.attention.hopper.block import MATH_THREADS, NO_PEAK, Barrier, Block, Work, any_picked
 from dsa_plugin.attention.hopper.products import WarpgroupProducts
 from dsa_plugin.attention.hopper.queries import query_unit
@@ -54,6 +55,12 @@ def _log_weights(
     return [ptx.fma(dot, factors[_row(i)], biases[_row(i)]) for i, dot in enumerate(dots)], scalings
 
 
+def _within_limits(block: Block, first_position: Int32, warp: Int32, logs: list[Float32]) -> list[Float32]:
+    limits = [limit for head in own_heads(block) for limit in memory.load_vector(Int32, block.sLimits[head], 2)]
+    position = first_position + 16 * warp + (sync.lane_index() >> 2)
+    return [ptx.where(position + 8 * _row(i) < limits[_column(i)], log, -math.inf) for i, log in enumerate(logs)]
+
+
 def _overflows(logs: list[Float32], peaks: list[Float32]) -> Boolean:
     highest = ptx.tree(ptx.fmax, [log - peaks[_column(i)] for i, log in enumerate(logs)])
     return sync.any_in_group(Barrier.SOFTMAX, WARPGROUP, highest > _LOG2_MAX_WEIGHT)
@@ -91,8 +98,8 @@ def _publish_weights(
     lane, totals = sync.lane_index(), list(totals)
     weights = [ptx.exp2(log - peaks[_column(i)]) for i, log in enumerate(logs)]
     pairs = [ptx.pack(block.tokens.kind, *weights[i : i + 2]) for i in range(0, len(weights), 2)]
-    if block.tokens.kind == "bf16":  # with the same rounding in the total, that of a dominant weight cancels
-        weights = [weight for pair in pairs for weight in ptx.unpack_bf16(pair)]
+    if not block.tokens.scaled:  # with the same rounding in the total, that of a dominant weight cancels
+        weights = [weight for pair in pairs for weight in ptx.unpack(block.tokens.kind, pair)]
     for i, weight in enumerate(weights):
         totals[_column(i)] = ptx.fma(weight, scalings[_row(i)].inverse_unit, totals[_column(i)])
     target = block.sP[buffer] + wgmma.swizzled(lane & 7, 2 * warp + ((lane >> 3) & 1))
@@ -146,6 +153,10 @@ def score(block: cutlass.Constexpr, work: Work, softmax_scale: Float32) -> None:
         sync.await_phase(block.full[stage], phase)
         if any_picked(block, stage):
             logs, scalings = _log_weights(block, stage, warp, queries, factor)
+            if const_expr(work.common_tokens is not None):
+                first_position = (work.first_tile + tile) * TILE
+                if first_position + TILE > work.common_tokens:
+                    logs = _within_limits(block, first_position, warp, logs)
             _await_buffer(block, tile)
             rescaled = tile == 0
             if tile > 0:

@@ -1,29 +1,35 @@
-"""Sparse MLA. A block takes some of a row's heads and one split of its picks, 64 tokens at a time.
+"""Sparse MLA: a row's tokens are the slots that its indices list, and every row has the same number of splits."""
 
-Tokens pass through a ring in shared memory: one warpgroup gathers them, one scores them and two add up their values.
-Heads are the columns of both MMAs, so 8 heads cost an eighth of the tensor work of 64.
-"""
-
+import functools
+from dataclasses import dataclass
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, const_expr
+from cutlass import Boolean, Float32, Int32, Int64
 
-from dsa_plugin.attention.hopper import TILE
-from dsa_plugin.attention.hopper.block import NO_PEAK, THREADS, Block, Work
-from dsa_plugin.attention.hopper.gather import gather
-from dsa_plugin.attention.hopper.queries import stage_queries
-from dsa_plugin.attention.hopper.scores import score
-from dsa_plugin.attention.hopper.tokens import MIN_EXPONENT
-from dsa_plugin.attention.hopper.values import accumulate, write_partial, write_result
+from dsa_plugin.attention.hopper import RECORD_BYTES, TILE, roles
+from dsa_plugin.attention.hopper.block import Block, Work
+from dsa_plugin.attention.hopper.values import Outputs, write_partial, write_result
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.compiler import fake_tensor
+from dsa_plugin.cute.memory import address
 
 
-def _set_registers(count: int) -> None:
-    at_launch = 65536 // THREADS
-    (cute.arch.setmaxregister_increase if count > at_launch else cute.arch.setmaxregister_decrease)(count)
+@dataclass(frozen=True)
+class Picks:
+    mCache: cute.Tensor
+    mIndices: cute.Tensor
+    row: Int32
+
+    def entry(self, position: Int32) -> Int32:
+        return memory.load(Int32, address(self.mIndices, self.row, cutlass.min(position, self.mIndices.shape[1] - 1)))
+
+    def has(self, position: Int32, entry: Int32) -> Boolean:
+        return (position < self.mIndices.shape[1]) & (entry >= 0) & (entry < self.mCache.shape[0])
+
+    def address(self, position: Int32, entry: Int32) -> Int64:
+        return address(self.mCache, entry)
 
 
 class SparseMla:
@@ -40,16 +46,13 @@ class SparseMla:
         mOut: cute.Tensor,
         softmax_scale: Float32,
         splits: Int32,
-        use_pdl: cutlass.Boolean,
+        use_pdl: Boolean,
         stream: Any,
     ) -> None:
         groups = cute.ceil_div(mLatent.shape[1], self.block.heads)
         self.dsa_sparse_mla(mLatent, mRope, mCache, mIndices, mOut, softmax_scale, groups).launch(
             grid=(mLatent.shape[0] * groups, splits, 1),
-            block=(THREADS, 1, 1),
-            smem=self.block.shared.size,
-            min_blocks_per_mp=1,
-            preferred_smem_carveout=100,
+            **roles.launch_options(self.block),
             use_pdl=use_pdl,
             stream=stream,
         )
@@ -57,20 +60,15 @@ class SparseMla:
     def own_work(self, picks: Int32, groups: Int32) -> Work:
         index, split, _ = cute.arch.block_idx()
         row, tiles = ptx.divide(index, groups), ptx.divide(picks + (TILE - 1), TILE)
-        first, end = (ptx.divide(s * tiles, cute.arch.grid_dim()[1]) for s in (split, split + 1))
-        return Work(row, (index - row * groups) * self.block.heads, first, end - first)
+        first_tile, count = roles.split_tiles(tiles, split, cute.arch.grid_dim()[1])
+        return Work(row, (index - row * groups) * self.block.heads, first_tile, count)
 
-    @cute.jit
-    def initialize(self) -> None:
-        thread = sync.thread_index()
-        if thread < self.block.stages:
-            sync.init_mbarrier(self.block.full[thread], 4)
-            sync.init_mbarrier(self.block.empty[thread], 8)
-            sync.init_mbarrier(self.block.scored[thread], 4)
-            memory.store(self.block.sQueryExponent[0], MIN_EXPONENT)
-            memory.store(self.block.sOutputExponent[0], MIN_EXPONENT)
-        memory.store_if(thread < self.block.heads, self.block.sPeaks[thread], ptx.order_key(Float32(NO_PEAK)))
-        sync.sync_block()
+    def write(self, work: Work, mOut: cute.Tensor, warp: Int32, outputs: Outputs) -> None:
+        if mOut.element_type is cutlass.BFloat16:
+            write_result(self.block, work, warp, outputs, mOut)
+        else:
+            split = cute.arch.block_idx()[1]
+            write_partial(self.block, warp, outputs, mOut, work.row, work.first_head, split * RECORD_BYTES)
 
     @cute.kernel
     def dsa_sparse_mla(
@@ -83,24 +81,9 @@ class SparseMla:
         softmax_scale: Float32,
         groups: Int32,
     ) -> None:
-        block, warp, work = self.block, sync.warp_index(), self.own_work(mIndices.shape[1], groups)
-        self.initialize()
-        if warp < 4:
-            _set_registers(block.score_registers)
-            sync.await_earlier_kernels()
-            score(block, work, softmax_scale)
-        elif warp < 12:
-            _set_registers(block.value_registers)
-            sync.await_earlier_kernels()
-            stage_queries(block, work, mLatent, mRope, warp - 4)
-            write = write_result if const_expr(mOut.element_type is cutlass.BFloat16) else write_partial
-            write(block, work, warp - 4, accumulate(block, work, warp - 4), mOut)
-        else:
-            _set_registers(block.gather_registers)
-            # Tokens are read once, unless other blocks need them for other heads.
-            policy = ptx.where(groups == 1, Int64(memory.EVICT_FIRST), Int64(memory.EVICT_NORMAL))
-            sync.await_earlier_kernels()
-            gather(block, work, mCache, mIndices, policy)
+        warp, work = sync.warp_index(), self.own_work(mIndices.shape[1], groups)
+        picks, write = Picks(mCache, mIndices, work.row), functools.partial(self.write, work, mOut)
+        roles.attend(self.block, work, warp, mLatent, mRope, softmax_scale, groups, picks, write)
 
 
 def build(kv_format: str, block_heads: int, split: bool) -> tuple[Any, ...]:
@@ -113,5 +96,5 @@ def build(kv_format: str, block_heads: int, split: bool) -> tuple[Any, ...]:
         fake_tensor(cutlass.Uint8 if split else cutlass.BFloat16, None, None, None, align=16),
         Float32(1),
         Int32(1),
-        cutlass.Boolean(True),
+        Boolean(True),
     )

@@ -1,4 +1,4 @@
-"""The two KV formats as MMA operands: a tile of tokens in shared memory becomes A fragments of K and of V transposed.
+"""The KV formats as MMA operands: a tile of tokens in shared memory becomes A fragments of K and of V transposed.
 
 A `Piece` is one `ldmatrix` and the MMA steps that it feeds, which are not yet scaled.
 """
@@ -61,14 +61,17 @@ def _key_rows(tile: Int32, pitch: int, warp: Int32) -> Int32:
     return tile + (16 * warp + (lane & 15)) * pitch + 16 * (lane >> 4)
 
 
-class Bf16Tokens:
-    kind, scaled, stages = "bf16", False, 2
+class PlainTokens:
+    scaled, stages = False, 2
     size = TOKEN_BYTES["bf16"]
     pitch = size + 16  # an odd number of vectors, so that ldmatrix has no bank conflicts
 
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+
     def keys(self, tile: Int32, warp: Int32) -> tuple[list[Piece], list[KeyScaling]]:
         rows, one = _key_rows(tile, self.pitch, warp), Float32(1)
-        pieces = [Piece("bf16", rows + 2 * dim, False, lambda words: [words]) for dim in range(0, QK_DIM, 16)]
+        pieces = [Piece(self.kind, rows + 2 * dim, False, lambda words: [words]) for dim in range(0, QK_DIM, 16)]
         return pieces, [KeyScaling(Float32(0), one, one, [])] * 2
 
     def values(self, tile: Int32, warp: Int32) -> list[Piece]:
@@ -76,7 +79,7 @@ class Bf16Tokens:
         lane = sync.lane_index()
         rows = tile + ((lane & 7) + 8 * (lane >> 4)) * self.pitch + 2 * (64 * warp + (lane & 8))
         return [
-            Piece("bf16", rows + (half + token) * self.pitch + 2 * dim, True, lambda words: [words])
+            Piece(self.kind, rows + (half + token) * self.pitch + 2 * dim, True, lambda words: [words])
             for half in range(0, TILE, 32)
             for dim in range(0, 64, 16)
             for token in (0, 16)
@@ -163,4 +166,8 @@ class Fp8Tokens:
         return upper, lower
 
 
-FORMATS: dict[str, Bf16Tokens | Fp8Tokens] = {"bf16": Bf16Tokens(), "fp8": Fp8Tokens()}
+FORMATS: dict[str, PlainTokens | Fp8Tokens] = {
+    "fp8": Fp8Tokens(),
+    "bf16": PlainTokens("bf16"),
+    "fp16": PlainTokens("f16"),
+}

@@ -7,7 +7,6 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
-from dsa_plugin.attention.hopper import RECORD_BYTES
 from dsa_plugin.attention.hopper.block import Block, Work, any_picked
 from dsa_plugin.attention.hopper.scores import final_statistics, final_totals, own_heads
 from dsa_plugin.attention.hopper.tokens import share_exponent, to_f16_range
@@ -52,22 +51,31 @@ def _by_head(block: Block, outputs: Outputs) -> Iterator[tuple[Int32, list[Float
             yield head + c, [value for pair in pairs for value in pair]
 
 
+def inverse_or_zero(total: Float32) -> Float32:
+    return ptx.where(total == 0, Float32(0), ptx.reciprocal(total))
+
+
+def pack_outputs(mOut: cute.Tensor, low: Float32, high: Float32) -> Int32:
+    """A mean of f16 values is within their range, so only rounding could take it to infinity."""
+    return ptx.pack("bf16" if mOut.element_type is cutlass.BFloat16 else "satfinite.f16", low, high)
+
+
 def write_result(block: Block, work: Work, warp: Int32, outputs: Outputs, mOut: cute.Tensor) -> None:
     dimension = 64 * warp + block.tokens.output_dimension()
     for (head, values), total in zip(_by_head(block, outputs), final_totals(block), strict=True):
-        inverse = ptx.where(total == 0, Float32(0), ptx.reciprocal(total))
+        inverse = inverse_or_zero(total)
         target = address(mOut, work.row, work.first_head + head, dimension)
         for i in range(0, len(values), 2):
-            pair = ptx.pack("bf16", values[i] * inverse, values[i + 1] * inverse)
+            pair = pack_outputs(mOut, values[i] * inverse, values[i + 1] * inverse)
             memory.store_if(work.first_head + head < mOut.shape[1], target + 16 * i, pair)
 
 
-def write_partial(block: Block, work: Work, warp: Int32, outputs: Outputs, mPartials: cute.Tensor) -> None:
-    """This split's record for each head. There are records for the heads that pad the block too."""
+def write_partial(block: Block, warp: Int32, outputs: Outputs, mPartials: cute.Tensor, *first_record: Int32) -> None:
+    """This split's record for each head, from that index on. There are records for the heads that pad the block too."""
     largest = ptx.tree(ptx.fmax, [ptx.fabs(item) for part in outputs for item in part])
     # The barrier in `final_statistics` completes the maximum.
     share_exponent(block.sOutputExponent[0], ptx.where(largest < math.inf, largest.bitcast(Int32) >> 23, 0))
-    records = address(mPartials, work.row, work.first_head, cute.arch.block_idx()[1] * RECORD_BYTES)
+    records = address(mPartials, *first_record)
     head_bytes, place = Int32(mPartials.stride[1]), 2 * (64 * warp + 4 * block.tokens.output_dimension())
     own_head = cutlass.min(32 * warp + sync.lane_index(), block.heads - 1)
     peak, total = final_statistics(block, own_head)

@@ -1,0 +1,137 @@
+"""Dense MLA: a request's tokens come from its page table, and its query tokens are folded into the heads."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64
+
+from dsa_plugin.attention.hopper import TILE, roles
+from dsa_plugin.attention.hopper.block import Block, Work
+from dsa_plugin.attention.hopper.dense_splits import ceil_divide, visible_tokens
+from dsa_plugin.attention.hopper.values import Outputs, write_partial, write_result
+from dsa_plugin.cute import memory, ptx, sync
+from dsa_plugin.cute.compiler import fake_tensor
+from dsa_plugin.cute.memory import address
+
+QUERY_TYPES = {"fp8": cutlass.BFloat16, "bf16": cutlass.BFloat16, "fp16": cutlass.Float16}
+
+
+@dataclass(frozen=True)
+class Pages:
+    mCache: cute.Tensor
+    mTable: cute.Tensor
+    request: Int32
+    length: Int32
+
+    def entry(self, position: Int32) -> Int32:
+        column = ptx.divide(cutlass.min(position, self.length - 1), self.mCache.shape[1])
+        return memory.load(Int32, address(self.mTable, self.request, column))
+
+    def has(self, position: Int32, entry: Int32) -> Boolean:
+        return (position < self.length) & (entry >= 0) & (entry < self.mCache.shape[0])
+
+    def address(self, position: Int32, entry: Int32) -> Int64:
+        page_size = self.mCache.shape[1]
+        return address(self.mCache, entry, position - page_size * ptx.divide(position, page_size))
+
+
+@cute.jit
+def _write(
+    block: cutlass.Constexpr,
+    work: Work,
+    split: Int32,
+    splits: Int32,
+    mPartials: cute.Tensor,
+    mOut: cute.Tensor,
+    warp: Int32,
+    outputs: Outputs,
+) -> None:
+    if splits == 1:
+        write_result(block, work, warp, outputs, mOut)
+    else:
+        write_partial(block, warp, outputs, mPartials, split, work.first_head)
+
+
+class DenseMla:
+    def __init__(self, kv_format: str, block_heads: int) -> None:
+        self.block = Block(kv_format, block_heads, dense=True)
+
+    @cute.jit
+    def __call__(
+        self,
+        mQ: cute.Tensor,
+        mCache: cute.Tensor,
+        mLengths: cute.Tensor,
+        mTable: cute.Tensor,
+        mFirsts: cute.Tensor,
+        mOwners: cute.Tensor,
+        mPartials: cute.Tensor,
+        mOut: cute.Tensor,
+        softmax_scale: Float32,
+        next_n: Int32,
+        use_pdl: Boolean,
+        stream: Any,
+    ) -> None:
+        groups = cute.ceil_div(mQ.shape[1], self.block.heads)
+        self.dsa_dense_mla(
+            mQ, mCache, mLengths, mTable, mFirsts, mOwners, mPartials, mOut, softmax_scale, next_n, groups
+        ).launch(
+            grid=(mOwners.shape[0] * groups, 1, 1), **roles.launch_options(self.block), use_pdl=use_pdl, stream=stream
+        )
+
+    @cute.kernel
+    def dsa_dense_mla(
+        self,
+        mQ: cute.Tensor,
+        mCache: cute.Tensor,
+        mLengths: cute.Tensor,
+        mTable: cute.Tensor,
+        mFirsts: cute.Tensor,
+        mOwners: cute.Tensor,
+        mPartials: cute.Tensor,
+        mOut: cute.Tensor,
+        softmax_scale: Float32,
+        next_n: Int32,
+        groups: Int32,
+    ) -> None:
+        block, thread, warp, index = self.block, sync.thread_index(), sync.warp_index(), cute.arch.block_idx()[0]
+        split, capacity = ptx.divide(index, groups), mTable.shape[1] * mCache.shape[1]
+        first_head = (index - split * groups) * block.heads
+        sync.await_earlier_kernels()
+        request = memory.load(Int32, address(mOwners, split))
+        if split < memory.load(Int32, address(mFirsts, mQ.shape[0])):
+            first, end = (
+                memory.load(Int32, address(mFirsts, request)),
+                memory.load(Int32, address(mFirsts, request + 1)),
+            )
+            by_lane = visible_tokens(mLengths, request, cutlass.min(sync.lane_index(), next_n - 1), next_n, capacity)
+            shortest, longest = sync.warp_reduce("min.s32", by_lane), sync.warp_reduce("max.s32", by_lane)
+            token = ptx.divide(cutlass.min(first_head + thread, mQ.shape[1] - 1), ptx.divide(mQ.shape[1], next_n))
+            memory.store_if(thread < block.heads, block.sLimits[thread], cute.arch.shuffle_sync(by_lane, token))
+            first_tile, tiles = roles.split_tiles(ceil_divide(longest, TILE), split - first, end - first)
+            work = Work(request, first_head, first_tile, tiles, shortest)
+            write = functools.partial(_write, block, work, split, end - first, mPartials, mOut)
+            roles.attend(
+                block, work, warp, mQ, mQ, softmax_scale, groups, Pages(mCache, mTable, request, longest), write
+            )
+
+
+def build(kv_format: str, block_heads: int) -> tuple[Any, ...]:
+    q_type = QUERY_TYPES[kv_format]
+    return (
+        DenseMla(kv_format, block_heads),
+        fake_tensor(q_type, None, None, None, align=16),
+        fake_tensor(cutlass.Uint8 if kv_format == "fp8" else q_type, None, None, 1, None, align=16),
+        fake_tensor(Int32, None, None, dense_dims=0),
+        fake_tensor(Int32, None, None),
+        fake_tensor(Int32, None),
+        fake_tensor(Int32, None),
+        fake_tensor(cutlass.Uint8, None, None, None, align=16),
+        fake_tensor(q_type, None, None, None, align=16),
+        Float32(1),
+        Int32(1),
+        Boolean(True),
+    )

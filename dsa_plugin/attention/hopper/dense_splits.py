@@ -1,0 +1,91 @@
+"""Splits a dense batch into runs of tiles, a block each, so that mixed lengths balance.
+
+One warp finds the shortest run that needs no more blocks than there are. A request takes consecutive splits, from
+`mFirsts[request]` up to `mFirsts[request + 1]`, and `mOwners` gives each split's request.
+"""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Int32
+
+from dsa_plugin.attention.hopper import TILE
+from dsa_plugin.cute import memory, ptx, sync
+from dsa_plugin.cute.compiler import fake_tensor
+from dsa_plugin.cute.lengths import row_length
+from dsa_plugin.cute.memory import address
+from dsa_plugin.cute.sync import WARP
+
+
+def ceil_divide(a: Int32, b: Int32 | int) -> Int32:
+    return ptx.divide(a + (b - 1), b)
+
+
+def visible_tokens(mLengths: cute.Tensor, request: Int32, token: Int32, next_n: Int32, capacity: Int32) -> Int32:
+    return cutlass.min(cutlass.max(row_length(mLengths, request, token, next_n), 0), capacity)
+
+
+@cute.jit
+def _count_tiles(mLengths: cute.Tensor, mTiles: cute.Tensor, next_n: Int32, capacity: Int32) -> Int32:
+    """Stores each request's, and returns the most. A lane later reads only what it has stored."""
+    most = Int32(0)
+    for request in cutlass.range(sync.lane_index(), mLengths.shape[0], WARP, unroll=1):
+        longest = Int32(0)
+        for token in cutlass.range(next_n - mLengths.shape[1], next_n, unroll=1):
+            longest = cutlass.max(longest, visible_tokens(mLengths, request, token, next_n, capacity))
+        memory.store(address(mTiles, request), ceil_divide(longest, TILE))
+        most = cutlass.max(most, ceil_divide(longest, TILE))
+    return sync.warp_reduce("max.s32", most)
+
+
+@cute.jit
+def _shortest_run(mTiles: cute.Tensor, requests: Int32, blocks: Int32, most_tiles: Int32) -> Int32:
+    too_short, enough = Int32(0), cutlass.max(most_tiles, 1)
+    while enough - too_short > 1:
+        run, needed = (too_short + enough) >> 1, Int32(0)
+        for request in cutlass.range(sync.lane_index(), requests, WARP, unroll=1):
+            needed += ceil_divide(memory.load(Int32, address(mTiles, request)), run)
+        fits = sync.warp_reduce("add.s32", needed) <= blocks
+        too_short, enough = ptx.where(fits, too_short, run), ptx.where(fits, run, enough)
+    return enough
+
+
+class DenseSplits:
+    @cute.jit
+    def __call__(
+        self,
+        mLengths: cute.Tensor,
+        mFirsts: cute.Tensor,
+        mOwners: cute.Tensor,
+        next_n: Int32,
+        capacity: Int32,
+        use_pdl: Boolean,
+        stream: Any,
+    ) -> None:
+        self.dsa_split_dense_batch(mLengths, mFirsts, mOwners, next_n, capacity).launch(
+            grid=(1, 1, 1), block=(WARP, 1, 1), use_pdl=use_pdl, stream=stream
+        )
+
+    @cute.kernel
+    def dsa_split_dense_batch(
+        self, mLengths: cute.Tensor, mFirsts: cute.Tensor, mOwners: cute.Tensor, next_n: Int32, capacity: Int32
+    ) -> None:
+        requests, lane, taken = mLengths.shape[0], sync.lane_index(), Int32(0)
+        sync.await_earlier_kernels()
+        # Until the last pass, `mFirsts` holds the tiles.
+        run = _shortest_run(mFirsts, requests, mOwners.shape[0], _count_tiles(mLengths, mFirsts, next_n, capacity))
+        for base in cutlass.range(0, requests + 1, WARP, unroll=1):
+            request = base + lane
+            tiles = memory.load_vector_if(request < requests, Int32, address(mFirsts, request), 1)[0]
+            splits = ceil_divide(tiles, run)
+            end = taken + sync.warp_prefix_sum(splits)
+            memory.store_if(request <= requests, address(mFirsts, request), end - splits)
+            for split in cutlass.range(end - splits, end):
+                memory.store(address(mOwners, split), request)
+            taken = cute.arch.shuffle_sync(end, WARP - 1)
+
+
+def build() -> tuple[Any, ...]:
+    lengths = fake_tensor(Int32, None, None, dense_dims=0)
+    return DenseSplits(), lengths, fake_tensor(Int32, None), fake_tensor(Int32, None), Int32(1), Int32(1), Boolean(True)

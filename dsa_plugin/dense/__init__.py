@@ -1,0 +1,1 @@
+"""Dense MLA decode. Its Hopper kernels are variants of sparse attention's, and lie beside them."""

@@ -1,0 +1,60 @@
+"""Launches our Hopper dense MLA kernels: one splits the batch, one attends, and one merges."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from dsa_plugin.attention.hopper import MERGE_TEAMS, RECORD_BYTES
+from dsa_plugin.attention.partition import block_head_counts, merge_blocks_per_sm, merge_teams
+from dsa_plugin.backends import hopper_refusal, sm_count
+from dsa_plugin.cute.cache import Kernel
+from dsa_plugin.dense.interface import DenseProblem
+from dsa_plugin.formats.kv_cache import kv_format_of
+from dsa_plugin.lengths import as_matrix
+
+NAME = "cute_dsl"
+
+
+def refusal(problem: DenseProblem) -> str | None:
+    return hopper_refusal(problem.device)
+
+
+def kernels(kv_format: str, block_heads: int) -> list[Kernel]:
+    merges = [Kernel("attention.hopper.dense_merge", teams, kv_format == "fp16") for teams in MERGE_TEAMS]
+    return [Kernel("attention.hopper.dense_splits"), Kernel("attention.hopper.dense", kv_format, block_heads), *merges]
+
+
+@functools.cache
+def _launchers(kv_format: str, block_heads: int) -> list[Callable[..., None]]:
+    """All at once, so that no later batch size compiles."""
+    return [kernel.launch for kernel in kernels(kv_format, block_heads)]
+
+
+def _split_count(batch: int, splits_per_wave: int) -> int:
+    """Whole waves, with room for two splits a request. Then no split is longer than the batch's mean length."""
+    return -(-2 * batch // splits_per_wave) * splits_per_wave
+
+
+def run(
+    q: torch.Tensor,
+    kv_cache: torch.Tensor,
+    context_lens: torch.Tensor,
+    block_table: torch.Tensor,
+    softmax_scale: float,
+    out: torch.Tensor,
+    use_pdl: bool,
+) -> None:
+    next_n, q, out = q.shape[1], q.flatten(1, 2), out.flatten(1, 2)
+    (batch, heads, _), lengths, sms = out.shape, as_matrix(context_lens), sm_count(q.device)
+    block_heads = block_head_counts(heads)[-1]
+    groups = -(-heads // block_heads)
+    splits = _split_count(batch, max(1, sms // groups))
+    firsts, owners = lengths.new_empty(batch + 1), lengths.new_empty(splits)
+    partials = q.new_empty(splits, groups * block_heads, RECORD_BYTES, dtype=torch.uint8)
+
+    split, attend, *merges = _launchers(kv_format_of(kv_cache.dtype), block_heads)
+    split(lengths, firsts, owners, next_n, block_table.shape[1] * kv_cache.shape[1], use_pdl)
+    attend(q, kv_cache, lengths, block_table, firsts, owners, partials, out, softmax_scale, next_n, use_pdl)
+    teams = merge_teams(splits // batch)
+    merges[MERGE_TEAMS.index(teams)](partials, firsts, out, merge_blocks_per_sm(batch * heads * teams, sms), use_pdl)
