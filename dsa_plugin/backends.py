@@ -31,28 +31,34 @@ class Backend(Protocol):
 AnyBackend = TypeVar("AnyBackend", bound=Backend)
 
 
-def choose(
+def first_able(
     stage: str, backends: Sequence[AnyBackend], requested: str, problem: Any, faults: Mapping[str, str] | None = None
 ) -> AnyBackend:
     """`backends` are in order of preference, and end with the reference, which serves everything.
 
     `faults` says, by name, why a backend may not be used although it takes the problem.
     """
-    names = [backend.NAME for backend in backends]
-    if requested not in ("auto", *names):
-        raise ValueError(f"unknown {stage} backend {requested!r}: expected one of auto, {', '.join(names)}")
-    refusals: dict[str, str] = {}
-    for backend in backends:
-        if requested in ("auto", backend.NAME):
-            reason = objection(backend, problem, faults)
-            if reason is None or (isinstance(reason, Caveat) and requested != "auto"):
-                if backend is backends[-1] and refusals and problem.device.type == "cuda":
-                    _warn_of_reference(stage, "; ".join(f"{name} {why}" for name, why in refusals.items()))
-                return backend
-            refusals[backend.NAME] = reason
-    reasons = {backend.NAME: objection(backend, problem, faults) for backend in backends}
-    able = next(name for name, reason in reasons.items() if reason is None or isinstance(reason, Caveat))
-    raise ValueError(f"{stage} backend {requested} {refusals[requested]}; {able} can serve this call")
+    by_name = {backend.NAME: backend for backend in backends}
+    if requested == "auto":
+        return next(backend for backend in backends if objection(backend, problem, faults) is None)
+    if requested not in by_name:
+        raise ValueError(f"unknown {stage} backend {requested!r}: expected one of auto, {', '.join(by_name)}")
+
+    def bar(backend: Backend) -> str | None:
+        return None if isinstance(reason := objection(backend, problem, faults), Caveat) else reason
+
+    if reason := bar(by_name[requested]):
+        able = next(backend.NAME for backend in backends if not bar(backend))
+        raise ValueError(f"{stage} backend {requested} {reason}; {able} can serve this call")
+    return by_name[requested]
+
+
+def choose(stage: str, backends: Sequence[AnyBackend], requested: str, problem: Any) -> AnyBackend:
+    """For a call that is about to run. It warns if `auto` leaves a GPU with the reference."""
+    chosen = first_able(stage, backends, requested, problem)
+    if requested == "auto" and chosen is backends[-1] and problem.device.type == "cuda":
+        _warn_of_reference(stage, "; ".join(f"{other.NAME} {other.refusal(problem)}" for other in backends[:-1]))
+    return chosen
 
 
 def objection(backend: Backend, problem: Any, faults: Mapping[str, str] | None) -> str | None:

@@ -9,7 +9,7 @@ import torch
 from dsa_plugin.attention import cute_dsl as cute_attention
 from dsa_plugin.attention import op as attention_op
 from dsa_plugin.attention.interface import AttentionProblem
-from dsa_plugin.backends import capability, choose
+from dsa_plugin.backends import capability, first_able
 from dsa_plugin.checks import MAX_K, Checks
 from dsa_plugin.config import DSAConfig
 from dsa_plugin.cute.cache import Kernel, load_all
@@ -105,7 +105,7 @@ def make_plan(config: DSAConfig, shape: ModelShape, device: torch.device | str, 
         for next_n in shape.next_ns:
             checks.within("next_n", next_n, 1, schedule.MAX_NEXT_N)
     needs = stages(config, shape, device)
-    logits, topk, attention = (choose(name, *stage, (faults or {}).get(name)) for name, stage in needs.items())
+    logits, topk, attention = (first_able(name, *stage, (faults or {}).get(name)) for name, stage in needs.items())
     has_pdl = (capability(device) or (0, 0)) >= (9, 0)
     if config.use_pdl and not has_pdl:
         raise ValueError("use_pdl needs a GPU of compute capability 9.0 or later")

@@ -106,3 +106,9 @@ def test_launches_cover_the_rows_with_kernels_loaded_at_start_up(kv_format, rows
 def test_clusters_fit_one_wave(rows, sms):
     size = cluster_size(rows, sms)
     assert size == 1 or (size <= 8 and rows * size <= sms)
+
+
+def test_a_plan_does_not_warn_of_a_reference_that_may_never_run(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 6))
+    assert make_plan(DSAConfig(), ModelShape(32, 8), "cuda").topk_backend == "torch"
+    assert not caplog.text
