@@ -107,7 +107,7 @@ def test_the_largest_kernels_fit_and_wait_for_the_one_before(architecture, kerne
     assert {kernel.name for kernel in kernels} == {"dsa_paged_logits", "dsa_topk", "dsa_sparse_mla", "dsa_merge_splits"}
     for kernel in kernels:
         assert kernel.metadata.shared <= SHARED_KB[architecture] * 1024, kernel.name
-        assert spilled_bytes(kernel, tmp_path) <= 128, kernel.name
+        assert spilled_bytes(kernel, tmp_path) <= 64, kernel.name
         first = re.search(r"griddepcontrol\.wait|(ld|st)\.global|cp\.async", kernel.asm["ptx"])[0]
         assert (first == "griddepcontrol.wait") == kernel.metadata.launch_pdl == (architecture >= 90), kernel.name
 

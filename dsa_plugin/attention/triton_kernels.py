@@ -10,7 +10,7 @@ import triton.language as tl
 
 from dsa_plugin.attention import triton_backend
 from dsa_plugin.formats import kv_cache
-from dsa_plugin.triton_common.device import advance, follow_previous_kernel, widen_e4m3
+from dsa_plugin.triton_common.device import advance, follow_previous_kernel, low_e4m3_as_bf16
 
 _LATENT_DIM = tl.constexpr(kv_cache.LATENT_DIM)
 _GROUP = tl.constexpr(kv_cache.SCALE_GROUP)
@@ -93,13 +93,15 @@ def dsa_sparse_mla(
         slot = tl.load(indices + row * index_stride + tl.minimum(pick, k - 1))
         present = (pick < k) & (slot >= 0) & (slot < slots)
         token = advance(cache, slot, slot_stride)
-        latent = _load_sliced(token, present, _GROUP)
         if fp8_cache:
-            latent = widen_e4m3(latent, has_fp8).to(tl.float32).to(tl.bfloat16)
+            # Triton would not prefetch single bytes, since the two products want them in different layouts.
+            pairs = _load_sliced(token.to(tl.pointer_type(tl.uint16)), present, _GROUP // 2)
+            latent = tl.interleave(low_e4m3_as_bf16(pairs, has_fp8), low_e4m3_as_bf16(pairs >> 8, has_fp8))
             token_scales = (token + _SCALES_OFFSET).to(tl.pointer_type(tl.float32))
             scales = tl.load(token_scales[None, :] + tl.arange(0, _SLICES)[:, None], present[None, :], 0.0)[:, None, :]
             rope = _load_sliced((token + _ROPE_OFFSET).to(tl.pointer_type(tl.bfloat16)), present, _ROPE_SLICE)
         else:
+            latent = _load_sliced(token, present, _GROUP)
             rope = _load_sliced(token + _LATENT_DIM, present, _ROPE_SLICE)
 
         products = tl.dot(query, latent.trans(0, 2, 1))

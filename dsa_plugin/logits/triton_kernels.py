@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from dsa_plugin.formats import mxfp4
-from dsa_plugin.triton_common.device import advance, follow_previous_kernel, widen_e4m3
+from dsa_plugin.triton_common.device import advance, follow_previous_kernel, low_e4m3_as_bf16, widen_e4m3
 
 _PLANES = tl.constexpr(4)
 _PLANE_BLOCK = tl.constexpr(mxfp4.BLOCK // 4)
@@ -45,7 +45,7 @@ def _e4m3_planes(vectors: tl.tensor, dim: tl.constexpr, has_fp8: tl.constexpr) -
     codes = tl.load(vectors.to(tl.pointer_type(tl.uint32))[:, None] + tl.arange(0, dim // _PLANES)[None, :])
     planes: tl.tuple = ()
     for plane in tl.static_range(_PLANES):
-        planes += (widen_e4m3((codes >> 8 * plane).to(tl.uint8), has_fp8).to(tl.float32).to(tl.bfloat16),)
+        planes += (low_e4m3_as_bf16(codes >> 8 * plane, has_fp8),)
     return planes
 
 

@@ -34,3 +34,9 @@ def widen_e4m3(codes: tl.tensor, has_fp8: tl.constexpr) -> tl.tensor:
         # NaN's code now reads 1.875, and the largest number 1.75. Only the first overflows, and infinity * 0 is NaN.
         values = tl.fma(small * 36_000.0, tl.zeros_like(small), small * 256.0)
     return values
+
+
+@triton.jit
+def low_e4m3_as_bf16(words: tl.tensor, has_fp8: tl.constexpr) -> tl.tensor:
+    """The exact value of each word's low byte."""
+    return widen_e4m3(words.to(tl.uint8), has_fp8).to(tl.float32).to(tl.bfloat16)
