@@ -6,10 +6,11 @@ import torch
 from typer.testing import CliRunner
 
 import dsa_plugin
-from dsa_plugin.bench.cases import MAX_TOKENS, SCOREBOARD, random_cases
+from dsa_plugin.bench.cases import MAX_TOKENS, SCOREBOARD, Case, random_cases
+from dsa_plugin.bench.contest import Contest
 from dsa_plugin.bench.measure import Result
 from dsa_plugin.cli import app
-from dsa_plugin.cli.bench import report
+from dsa_plugin.cli.bench import report, report_contests
 
 
 def run(*arguments):
@@ -47,6 +48,8 @@ def test_compile_fills_the_cache_once(tmp_path, monkeypatch):
     [
         (["compile", "--index-heads", "24"], "takes heads 16, 32, 64, not 24"),
         (["bench", "--match", "llama"], "no case's name contains 'llama'"),
+        (["bench", "dense", "--match", "tp8"], "they look like bf16/n1/1x80000"),
+        (["bench", "prefill", "--random", "3"], "prefill has no random shapes"),
         (["bench", "--json", "no/such/folder.json"], "is not a folder"),
     ],
 )
@@ -61,6 +64,13 @@ def test_floors():
     assert len(floors) == 48
     assert floors["glm-tp8/n1/64x131072"] == pytest.approx(375.8, rel=1e-3)  # bound by memory
     assert floors["v32-dp/n4/64x131072"] == pytest.approx(558.2, rel=1e-3)  # bound by the tensor cores
+
+
+def test_prefill_and_dense_floors():
+    turn, dense = Case("", 32, 16, 4096, 1, 32768), Case("", 1, 16, 4, 4, 80_000)
+    assert turn.logits_floor_us("fp8") == pytest.approx(695, rel=1e-3)  # a row scores only the keys before it
+    assert turn.attention_floor_us("bf16") == pytest.approx(375, rel=1e-3)
+    assert dense.attention_floor_us("bf16", k=80_000) == pytest.approx(116.1, rel=1e-3)
 
 
 def test_the_floor_reads_a_short_context_once_for_all_draft_tokens():
@@ -81,3 +91,14 @@ def test_report_averages_only_peers_that_ran(tmp_path, capsys):
     report(results, {"gpu": "none"}, tmp_path / "out.json")
     assert json.loads((tmp_path / "out.json").read_text())["mean_speedups"]["all"] == {"stock_fp8": pytest.approx(4)}
     assert "flash_attention_3 was not run: absent" in capsys.readouterr().out
+
+
+def test_a_contest_reports_ratios_and_missing_peers(tmp_path, capsys):
+    contest = Contest("turn", 5, {"ours": 10, "rival": 25})
+    with contest.peer("other"):
+        importlib.import_module("not_installed")
+    report_contests([contest], {"gpu": "none"}, tmp_path / "out.json")
+    assert json.loads((tmp_path / "out.json").read_text())["cases"][0]["times_us"] == contest.times_us
+    output = capsys.readouterr().out
+    assert "rival 25.0 2.50x" in output
+    assert "other was not run: No module named 'not_installed'" in output

@@ -50,18 +50,24 @@ class Case(NamedTuple):
             return [self.context] * self.batch
         return [int(131072 * 50 ** (-(i * 13 % 32) / 31)) for i in range(self.batch)]
 
-    def floor_us(self, kv_format: str, index_format: str = "fp8") -> float:
-        """Each index key and each pick read once, or the useful FLOPs if those take longer. Top-k counts as free."""
-        keys, picks = sum(self.lengths), self.next_n * sum(min(length, TOP_K) for length in self.lengths)
-        logits_flops = 2 * keys * self.next_n * self.index_heads * index_cache.INDEX_DIM
+    def logits_floor_us(self, index_format: str) -> float:
+        """Each key read once, or the useful FLOPs if those take longer."""
+        keys = sum(self.lengths)
+        scored = self.next_n * keys - self.batch * math.comb(self.next_n, 2)
+        read = (keys + self.rows * self.index_heads) * index_cache.token_bytes(index_format)
+        return max(read / _BYTES, 2 * scored * self.index_heads * index_cache.INDEX_DIM / _FP8_FLOPS)
+
+    def attention_floor_us(self, kv_format: str, k: int = TOP_K) -> float:
+        """Likewise for each pick."""
+        picks = self.next_n * sum(min(length, k) for length in self.lengths)
+        distinct_picks = sum(min(length, self.next_n * k) for length in self.lengths)
         head_values = kv_cache.QK_DIM + kv_cache.LATENT_DIM
-        distinct_picks = sum(min(length, self.next_n * TOP_K) for length in self.lengths)
-        attention_bytes = distinct_picks * kv_cache.TOKEN_BYTES[kv_format] + 2 * self.rows * self.heads * head_values
-        logits = max(
-            (keys + self.rows * self.index_heads) * index_cache.token_bytes(index_format) / _BYTES,
-            logits_flops / _FP8_FLOPS,
-        )
-        return logits + max(attention_bytes / _BYTES, 2 * picks * self.heads * head_values / _BF16_FLOPS)
+        moved = distinct_picks * kv_cache.TOKEN_BYTES[kv_format] + 2 * self.rows * self.heads * head_values
+        return max(moved / _BYTES, 2 * picks * self.heads * head_values / _BF16_FLOPS)
+
+    def floor_us(self, kv_format: str, index_format: str = "fp8") -> float:
+        """Top-k counts as free."""
+        return self.logits_floor_us(index_format) + self.attention_floor_us(kv_format)
 
 
 SCOREBOARD = [

@@ -10,17 +10,15 @@ import torch
 import dsa_plugin
 from dsa_plugin.bench import peers
 from dsa_plugin.bench.cases import TOP_K, Case
+from dsa_plugin.bench.contest import OURS, require_close
 from dsa_plugin.bench.peers import Peer, Stage
 from dsa_plugin.bench.timing import graph_microseconds
 from dsa_plugin.bench.workload import SOFTMAX_SCALE, Layer, Pools, Workload
 from dsa_plugin.logits.op import paged_mqa_logits
 from dsa_plugin.versions import installed_versions
 
-OURS = "ours"
 # Each peer column, and the KV format on which ours is compared with it.
 COMPARISONS = {"stock_fp8": "fp8", "best_fp8": "fp8", "stock_bf16": "bf16"}
-# Far above any rounding, far below the error of wrong picks: no time is reported for a kernel that is off by more.
-_MAX_ERROR = 0.02
 
 
 class Variant(NamedTuple):
@@ -63,12 +61,6 @@ def mean_speedups(results: list[Result]) -> dict[str, float]:
 
 def environment() -> dict[str, str]:
     return {"gpu": torch.cuda.get_device_name(), **installed_versions()}
-
-
-def _require_close(name: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
-    error = (actual.double().reshape(expected.shape) - expected).norm() / expected.double().norm()
-    if not error < _MAX_ERROR:
-        raise RuntimeError(f"{name} differs from the reference by {error:.2g}")
 
 
 class _Measurement:
@@ -114,13 +106,13 @@ class _Measurement:
         self.time_stage("logits", self.logits, peers.LOGITS, [(layer,) for layer in layers])
         for name, kernel in self.stages["logits"].items():
             reference = Variant("torch", self.ours.index_format if name == OURS else "fp8")
-            _require_close(name, kernel(layers[0])[0, :length], self.logits(layers[0], reference, 1)[0, :length])
+            require_close(name, kernel(layers[0])[0, :length], self.logits(layers[0], reference, 1)[0, :length])
 
         logits = [self.logits(layer) for layer in layers]
         self.time_stage("topk", self.topk, peers.TOPK, [(scores,) for scores in logits])
         expected = self.topk(logits[0], "torch").sort().values
         for name, kernel in self.stages["topk"].items():
-            _require_close(name, kernel(logits[0]).sort().values, expected)
+            require_close(name, kernel(logits[0]).sort().values, expected)
 
         picks = [self.topk(scores) for scores in logits]
         for kv_format, rivals in peers.ATTENTION.items():
@@ -128,7 +120,7 @@ class _Measurement:
             self.time_stage(f"attention_{kv_format}", self.attention, rivals, calls)
             expected = self.attention(calls[0][0], picks[0][:4], "torch")
             for name, kernel in self.stages[f"attention_{kv_format}"].items():
-                _require_close(name, kernel(*calls[0]).reshape(len(picks[0]), -1)[:4], expected)
+                require_close(name, kernel(*calls[0]).reshape(len(picks[0]), -1)[:4], expected)
 
     def peer_chain(self, kv_format: str, names: list[str]) -> float:
         logits, topk, attend = (self.stages[s][name] for s, name in zip(_stages(kv_format), names, strict=True))

@@ -18,7 +18,7 @@ from dsa_plugin.formats.kv_cache import LATENT_DIM, TOKEN_BYTES
 # From a layer to logits; from logits to picks; from a KV cache and picks to the output.
 Stage = Callable[..., torch.Tensor]
 Peer = Callable[[Workload], Stage | None]
-_SGLANG_OPS = "sglang.kernels.ops.attention"
+SGLANG_OPS = "sglang.kernels.ops.attention"
 
 
 def _deep_gemm(work: Workload, next_n: int) -> Stage | None:
@@ -43,7 +43,7 @@ def _new_picks(work: Workload) -> torch.Tensor:
 
 
 def _topk_v2(work: Workload) -> Stage:
-    module = import_module(f"{_SGLANG_OPS}.dsv4.topk")
+    module = import_module(f"{SGLANG_OPS}.dsv4.topk")
     plan = module.plan_topk_v2(work.row_lengths)
 
     def call(logits: torch.Tensor) -> torch.Tensor:
@@ -55,7 +55,7 @@ def _topk_v2(work: Workload) -> Stage:
 
 
 def _deep_select(work: Workload) -> Stage:
-    select = import_module(f"{_SGLANG_OPS}.deep_select").topk_page_transform
+    select = import_module(f"{SGLANG_OPS}.deep_select").topk_page_transform
 
     def call(logits: torch.Tensor) -> torch.Tensor:
         out = _new_picks(work)
@@ -65,9 +65,17 @@ def _deep_select(work: Workload) -> Stage:
     return call
 
 
+def _padded_heads(work: Workload) -> torch.Tensor:
+    return torch.nn.functional.pad(work.q, (0, 0, 0, -work.case.heads % 64))
+
+
+def _flash_mla_bf16(work: Workload) -> Stage:
+    attend, q, heads = import_module("flash_mla").flash_mla_sparse_fwd, _padded_heads(work), work.case.heads
+    return lambda cache, picks: attend(q, cache, picks.unsqueeze(1), SOFTMAX_SCALE, use_legacy=True)[0][:, :heads]
+
+
 def _flash_mla(work: Workload) -> Stage:
-    flash_mla, heads = import_module("flash_mla"), work.case.heads
-    q = torch.nn.functional.pad(work.q, (0, 0, 0, -heads % 64)).unsqueeze(1)
+    flash_mla, q, heads = import_module("flash_mla"), _padded_heads(work).unsqueeze(1), work.case.heads
     metadata = flash_mla.get_mla_metadata()[0]
     return lambda cache, picks: flash_mla.flash_mla_with_kvcache(
         *(q, cache.view(-1, PAGE_SIZE, 1, TOKEN_BYTES["fp8"]), None, None, LATENT_DIM, metadata),
@@ -94,7 +102,7 @@ def _flashinfer(work: Workload) -> Stage | None:
 def _sglang_triton(work: Workload) -> Stage | None:
     if work.case.rows > 8:  # it falls far behind FlashMLA with more rows, and compiles anew for each count
         return None
-    attend = import_module(f"{_SGLANG_OPS}.dsa.triton_sparse_mla_decode").triton_sparse_mla_decode_splitk
+    attend = import_module(f"{SGLANG_OPS}.dsa.triton_sparse_mla_decode").triton_sparse_mla_decode_splitk
     latent, rope = (part.contiguous() for part in work.q.tensor_split([LATENT_DIM], dim=2))
     workspace: list[torch.Tensor] = []
     return lambda cache, picks: attend(
@@ -132,3 +140,4 @@ ATTENTION: dict[str, dict[str, Peer]] = {
     "fp8": {"flash_mla": _flash_mla, "flashinfer": _flashinfer, "sglang_triton": _sglang_triton},
     "bf16": {"flash_attention_3": _flash_attention_3},
 }
+PREFILL_ATTENTION = {"fp8": _flash_mla, "bf16": _flash_mla_bf16}
