@@ -12,6 +12,7 @@ from dsa_plugin.formats.index_cache import (
 from dsa_plugin.formats.kv_cache import new_kv_cache, write_kv
 from dsa_plugin.logits.op import fp4_paged_mqa_logits, fp8_paged_mqa_logits
 from dsa_plugin.logits.schedule import Schedule, paged_mqa_schedule
+from dsa_plugin.logits.windowed import fp8_mqa_logits
 from dsa_plugin.prologue.op import prepare_index, store_fp8_kv
 from dsa_plugin.selection.op import select_tokens
 from dsa_plugin.topk.op import topk
@@ -20,6 +21,7 @@ __all__ = [
     "DSAConfig",
     "Schedule",
     "fp4_paged_mqa_logits",
+    "fp8_mqa_logits",
     "fp8_paged_mqa_logits",
     "mla_decode",
     "new_index_cache",

@@ -11,6 +11,7 @@ import test_logits as logits
 import test_mxfp4 as mxfp4
 import test_ragged as ragged
 import test_topk as topk
+import test_windowed as windowed
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -69,6 +70,18 @@ def test_mxfp4_scales():
 
 def test_prefill_selection():
     ragged.test_prefill_picks_what_decoding_would(TARGET, "mxfp4", "fp8")
+
+
+@pytest.mark.parametrize(("sms", "heads", "dim"), [(3, 4, 64), (40, 64, 128)])
+def test_windows(hopper, sms, heads, dim):
+    hopper.sms = sms
+    windowed.test_requests_end_to_end(TARGET, heads, dim)
+    windowed.check(windowed.random_windows(300, heads, dim, "cpu"), "cute_dsl")
+
+
+def test_keys_before_a_groups_windows_are_skipped():
+    logits = windowed.check(windowed.flat([640] * 8, [700] * 8, 700, 4, 128, "cpu"), "cute_dsl")
+    assert logits[:, :640].isnan().all()
 
 
 # One block and a cluster, each with a share that fits shared memory and with one that is streamed.

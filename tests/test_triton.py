@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import test_dense as dense
 import test_logits as logits
 import test_mxfp4 as mxfp4
 import torch
@@ -104,6 +105,8 @@ def test_the_largest_kernels_fit_and_wait_for_the_one_before(architecture, kerne
     dsa_plugin.select_tokens(*indexer([9], CPU), 2048, backend="triton")
     attend("fp8")
     attend("bf16")
+    for kv_format in ("fp8", "fp16"):
+        dense.dense([9], CPU, kv_format).attend("triton")
     assert {kernel.name for kernel in kernels} == {"dsa_paged_logits", "dsa_topk", "dsa_sparse_mla", "dsa_merge_splits"}
     for kernel in kernels:
         assert kernel.metadata.shared <= SHARED_KB[architecture] * 1024, kernel.name

@@ -8,11 +8,13 @@ from types import SimpleNamespace
 import pytest
 import test_attention as attention
 import test_chain as chain
+import test_dense as dense
 import test_logits as logits
 import test_mxfp4 as mxfp4
 import test_ragged as ragged
 import test_topk as topk
 import test_triton
+import test_windowed as windowed
 import torch
 import triton
 import triton.language as tl
@@ -118,6 +120,10 @@ def test_selection():
     ragged.test_prefill_picks_what_decoding_would(TARGET, "fp8", "fp8")
 
 
+def test_windows():
+    windowed.test_requests_end_to_end(TARGET, heads=4, dim=64)
+
+
 # No merge, a merge in one step and in two, and more splits than tiles.
 @pytest.mark.parametrize(
     ("architecture", "kv_format", "heads", "splits"),
@@ -148,6 +154,20 @@ def test_attention_ignores_indices_outside_the_cache_and_other_heads(kv_format):
 def test_attention_on_views(monkeypatch):
     monkeypatch.setattr(attention, "K", 130)
     attention.test_views_and_query_parts(TARGET, "fp8")
+
+
+@pytest.mark.parametrize(("kv_format", "sms"), [("fp8", 1), ("bf16", 20), ("fp16", 1)])
+def test_dense_attention(pose, kv_format, sms):
+    pose(89, sms)
+    dense.dense([1, 0, 65, 200], "cpu", kv_format, next_n=2, heads=4, page_size=48).check("triton")
+    dense.test_a_length_for_each_row(TARGET, kv_format)
+
+
+def test_dense_attention_at_its_limits():
+    dense.test_fp16_values_at_their_maximum(TARGET, 1e-4)
+    dense.test_a_page_outside_the_cache_holds_no_tokens(TARGET)
+    dense.test_a_length_past_the_table_stops_there(TARGET)
+    dense.test_views(TARGET, "fp8")
 
 
 @pytest.mark.parametrize(("architecture", "index_format", "kv_format"), [(80, "fp8", "fp8"), (89, "mxfp4", "bf16")])

@@ -1,4 +1,4 @@
-"""Launches the portable sparse MLA kernels. Triton is imported at the first launch."""
+"""Launches the portable MLA kernels. Triton is imported at the first launch."""
 
 import math
 
@@ -34,9 +34,24 @@ def run(
     out: torch.Tensor,
     use_pdl: bool,
 ) -> None:
+    attend(q_latent, q_rope, kv_cache, indices, None, softmax_scale, out, use_pdl)
+
+
+def attend(
+    q_latent: torch.Tensor,
+    q_rope: torch.Tensor,
+    kv_cache: torch.Tensor,
+    indices: torch.Tensor,
+    lengths: torch.Tensor | None,
+    softmax_scale: float,
+    out: torch.Tensor,
+    use_pdl: bool,
+) -> None:
+    """With `lengths`, `indices` is a table of pages. A sparse cache's slots are pages of one token."""
     from dsa_plugin.attention.triton_kernels import dsa_merge_splits, dsa_sparse_mla
 
-    (rows, heads, _), k, gpu = out.shape, indices.shape[1], launch.gpu_of(out.device)
+    (rows, heads, _), page_size, gpu = out.shape, kv_cache.shape[1], launch.gpu_of(out.device)
+    k, (request_stride, token_stride) = indices.shape[1] * page_size, (0, 0) if lengths is None else lengths.stride()
     blocks = rows * -(-heads // _BLOCK_HEADS)
     splits = split_count(blocks, k, gpu)
     records = out.new_empty(rows * heads * splits if splits > 1 else 0, RECORD_FLOATS, dtype=torch.float32)
@@ -44,15 +59,21 @@ def run(
     launch.start(
         dsa_sparse_mla,
         blocks * splits,
-        *(out, q_latent, q_rope[..., -ROPE_DIM:], kv_cache, indices, records),
+        *(out, q_latent, q_rope[..., -ROPE_DIM:], kv_cache, indices, lengths, records),
         *strides,
         slot_stride=launch.vector_stride(kv_cache, 0),
+        offset_stride=launch.vector_stride(kv_cache, 1),
+        request_stride=request_stride,
+        token_stride=token_stride,
+        length_columns=0 if lengths is None else lengths.shape[1],
+        next_n=rows // len(indices),
         index_stride=indices.stride(0),
         slots=len(kv_cache),
         k=k,
         splits=splits,
         log2_scale=softmax_scale * math.log2(math.e),
         heads=heads,
+        page_size=page_size,
         block_heads=_BLOCK_HEADS,
         tile=_TILE,
         stages=3,

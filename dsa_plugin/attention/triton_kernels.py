@@ -1,8 +1,8 @@
-"""The portable sparse MLA kernels.
+"""The portable MLA kernels.
 
 Both products are batched over four slices of a token, a warp each: one scale group of the latent values, with a quarter
 of the RoPE values. So no warp holds another's queries or outputs, and FP8 scales multiply scores and weights, not
-codes. All operands are bf16, whose range is float32's.
+codes. Codes widen to bf16, whose range is float32's.
 """
 
 import triton
@@ -10,7 +10,7 @@ import triton.language as tl
 
 from dsa_plugin.attention import triton_backend
 from dsa_plugin.formats import kv_cache
-from dsa_plugin.triton_common.device import advance, follow_previous_kernel, low_e4m3_as_bf16
+from dsa_plugin.triton_common.device import advance, follow_previous_kernel, low_e4m3_as_bf16, row_length
 
 _LATENT_DIM = tl.constexpr(kv_cache.LATENT_DIM)
 _GROUP = tl.constexpr(kv_cache.SCALE_GROUP)
@@ -23,6 +23,7 @@ _MAX_SPLITS = tl.constexpr(triton_backend.MAX_SPLITS)
 _SPLITS_PER_STEP = tl.constexpr(16)
 # Finite, so that while there is no pick the weights are 0 and not NaN.
 _NO_PEAK = tl.constexpr(-3e38)
+_FP16_MAX = tl.constexpr(65504.0)
 
 
 @triton.jit
@@ -37,16 +38,20 @@ def _load_sliced(vectors: tl.tensor, present: tl.tensor, width: tl.constexpr) ->
 
 
 @triton.jit
-def _normalized(values: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return values * tl.where(total == 0, 0.0, 1.0 / total)
+def _store_mean(outputs: tl.tensor, values: tl.tensor, total: tl.tensor, mask: tl.tensor) -> None:
+    mean = values * tl.where(total == 0, 0.0, 1.0 / total)
+    if outputs.dtype.element_ty == tl.float16:  # only rounding takes a mean of such values out of their range
+        mean = tl.where(tl.abs(mean) > _FP16_MAX, tl.where(mean < 0, -_FP16_MAX, _FP16_MAX), mean)
+    tl.store(outputs, mean, mask)
 
 
 @triton.jit(
     do_not_specialize=[
         *("out_row_stride", "out_head_stride", "latent_row_stride", "latent_head_stride"),
         *("rope_row_stride", "rope_head_stride", "slot_stride", "index_stride", "slots", "k", "splits"),
+        *("offset_stride", "request_stride", "token_stride", "length_columns", "next_n"),
     ],
-    do_not_specialize_on_alignment=["indices"],
+    do_not_specialize_on_alignment=["indices", "lengths"],
 )
 def dsa_sparse_mla(
     out: tl.tensor,
@@ -54,6 +59,7 @@ def dsa_sparse_mla(
     q_rope: tl.tensor,
     cache: tl.tensor,
     indices: tl.tensor,
+    lengths: tl.tensor,
     records: tl.tensor,
     out_row_stride: tl.int64,
     out_head_stride: tl.int64,
@@ -62,19 +68,28 @@ def dsa_sparse_mla(
     rope_row_stride: tl.int64,
     rope_head_stride: tl.int64,
     slot_stride: tl.int64,
+    offset_stride: tl.int64,
+    request_stride: tl.int64,
+    token_stride: tl.int64,
+    length_columns: tl.int32,
+    next_n: tl.int32,
     index_stride: tl.int64,
     slots: tl.int64,
     k: tl.int32,
     splits: tl.int32,
     log2_scale: tl.float32,
     heads: tl.constexpr,
+    page_size: tl.constexpr,
     block_heads: tl.constexpr,
     tile: tl.constexpr,
     stages: tl.constexpr,
     has_fp8: tl.constexpr,
     use_pdl: tl.constexpr,
 ) -> None:
-    """A program takes `block_heads` of a row's heads and one split of its picks. Neighbours share tokens in L2."""
+    """A program takes `block_heads` of a row's heads and one split of its picks. Neighbours share tokens in L2.
+
+    With `lengths` it is dense: `indices` are each request's pages, and a row picks all the tokens that it sees.
+    """
     fp8_cache: tl.constexpr = cache.dtype.element_ty == tl.uint8
     head_blocks: tl.constexpr = (heads + block_heads - 1) // block_heads
     head = tl.program_id(0) % head_blocks * block_heads + tl.arange(0, block_heads)
@@ -82,6 +97,12 @@ def dsa_sparse_mla(
     row = (tl.program_id(0) // head_blocks // splits).to(tl.int64)
     real = head < heads
     follow_previous_kernel(use_pdl)
+    if lengths is None:
+        indices += row * index_stride
+    else:
+        indices += row // next_n * index_stride
+        length = row_length(lengths, (request_stride, token_stride), length_columns, next_n, row.to(tl.int32))
+        k = tl.minimum(tl.maximum(length, 0), k)
     query = _load_sliced(advance(advance(q_latent, row, latent_row_stride), head, latent_head_stride), real, _GROUP)
     query_rope = _load_sliced(advance(advance(q_rope, row, rope_row_stride), head, rope_head_stride), real, _ROPE_SLICE)
 
@@ -90,9 +111,11 @@ def dsa_sparse_mla(
     tiles = tl.cdiv(k, tile)
     for index in tl.range(tiles * split // splits, tiles * (split + 1) // splits, num_stages=stages):
         pick = index * tile + tl.arange(0, tile)
-        slot = tl.load(indices + row * index_stride + tl.minimum(pick, k - 1))
+        slot = tl.load(indices + tl.minimum(pick, k - 1) // page_size)
         present = (pick < k) & (slot >= 0) & (slot < slots)
         token = advance(cache, slot, slot_stride)
+        if page_size > 1:
+            token = advance(token, pick % page_size, offset_stride)
         if fp8_cache:
             # Triton would not prefetch single bytes, since the two products want them in different layouts.
             pairs = _load_sliced(token.to(tl.pointer_type(tl.uint16)), present, _GROUP // 2)
@@ -119,11 +142,11 @@ def dsa_sparse_mla(
             # Two bf16 terms keep 16 bits of each weight, so that only the output is rounded.
             weights *= scales
             values = tl.dot((weights - weights.to(tl.bfloat16).to(tl.float32)).to(tl.bfloat16), latent, values)
-        values = tl.dot(weights.to(tl.bfloat16), latent, values)
+        values = tl.dot(weights.to(latent.dtype), latent, values)
 
     if splits == 1:
         outputs = _sliced(advance(advance(out, row, out_row_stride), head, out_head_stride), _GROUP)
-        tl.store(outputs, _normalized(values, total[None, :, None]), real[None, :, None])
+        _store_mean(outputs, values, total[None, :, None], real[None, :, None])
     else:
         record = records + ((row * heads + head) * splits + split) * _RECORD
         tl.store(_sliced(record, _GROUP), values, real[None, :, None])
@@ -158,4 +181,4 @@ def dsa_merge_splits(
         decay = tl.exp2(tl.load(record + _LATENT_DIM, split < splits, _NO_PEAK) - peak)
         values += tl.sum(tl.load(record + column[None, :], split < splits, 0.0) * decay, 0)
     output = advance(advance(out, row_and_head // heads, row_stride), row_and_head % heads, head_stride)
-    tl.store(output + column, _normalized(values, tl.sum(totals * tl.exp2(peaks - peak))))
+    _store_mean(output + column, values, tl.sum(totals * tl.exp2(peaks - peak)), None)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Annotated
 
+import torch
 import typer
 
 from dsa_plugin.attention.hopper import BLOCK_HEADS
@@ -13,6 +14,7 @@ from dsa_plugin.dense import cute_dsl as dense_attention
 from dsa_plugin.formats.index_cache import INDEX_FORMATS
 from dsa_plugin.formats.kv_cache import DTYPES, TOKEN_BYTES
 from dsa_plugin.logits import cute_dsl as logits
+from dsa_plugin.logits.windowed import GROUP, PAGE_SIZE
 from dsa_plugin.plan import ModelShape, Plan
 
 
@@ -28,7 +30,9 @@ def compile_kernels(
     page_size: Annotated[list[int], typer.Option(help="Tokens a page of the index cache.")] = [64],  # noqa: B006
     heads: Annotated[int, typer.Option(min=1, help="Most attention heads on a rank.")] = 128,
     index_format: Annotated[list[str], typer.Option(help="Of the index cache.")] = [*INDEX_FORMATS],  # noqa: B006
-    dense: Annotated[bool, typer.Option("--dense", help="Also the kernels of mla_decode.")] = False,
+    library: Annotated[
+        bool, typer.Option("--library", help="Also those of mla_decode and fp8_mqa_logits, which no server calls.")
+    ] = False,
 ) -> None:
     """Fill the kernel cache; no GPU is needed. Options can be repeated, and the defaults cover any SGLang server."""
     _require("heads", index_heads, logits.HEADS)
@@ -42,7 +46,8 @@ def compile_kernels(
     backends, limit = (logits.NAME,) * 3, logits.MAX_NEXT_N
     plans = [Plan(shape, *backends, True, limit, keys, limit) for shape in shapes for keys in index_format]
     needs = [plan.kernels() for plan in plans]
-    if dense:
+    if library:
+        needs += [[logits.kernel(size, GROUP, PAGE_SIZE, torch.float32, windowed=True)] for size in logits.HEADS]
         needs += itertools.starmap(dense_attention.kernels, itertools.product(DTYPES, BLOCK_HEADS))
     kernels = {kernel.name: kernel for needed in needs for kernel in needed}
     for kernel in kernels.values():

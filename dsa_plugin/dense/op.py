@@ -6,12 +6,12 @@ import torch
 
 from dsa_plugin.backends import choose
 from dsa_plugin.checks import MAX_CONTEXT, Checks, TensorMeta, meta
-from dsa_plugin.dense import cute_dsl, reference
+from dsa_plugin.dense import cute_dsl, reference, triton_backend
 from dsa_plugin.dense.interface import MAX_QUERY_TOKENS, DenseBackend, DenseProblem
 from dsa_plugin.formats.kv_cache import DTYPES, LATENT_DIM, QK_DIM, check_kv_cache
 from dsa_plugin.registration import custom_op
 
-BACKENDS: list[DenseBackend] = [cute_dsl, reference]
+BACKENDS: list[DenseBackend] = [cute_dsl, triton_backend, reference]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -56,7 +56,7 @@ class Signature(NamedTuple):
     def of(
         cls, inputs: PagedInputs, index_format: str, backend: str, buffer: torch.Tensor | None, layout: list[int]
     ) -> "Signature":
-        tensors = meta(inputs.q), optional_meta(inputs.q_scales), *map(meta, inputs[2:])
+        tensors = meta(inputs.q), optional_meta(inputs.q_scales), *map(meta, inputs[2:6])
         return tuple.__new__(cls, (*tensors, index_format, backend, optional_meta(buffer), tuple(layout)))
 
     @property

@@ -39,11 +39,16 @@ def refresh_schedule(context_lens: torch.Tensor, next_n: int, out: torch.Tensor)
 
 @functools.cache
 def kernel(
-    heads: int, next_n: int, page_size: int, dtype: torch.dtype, index_format: str = "fp8", query_format: str = "fp8"
+    heads: int,
+    next_n: int,
+    page_size: int,
+    dtype: torch.dtype,
+    index_format: str = "fp8",
+    query_format: str = "fp8",
+    windowed: bool = False,
 ) -> Kernel:
-    return Kernel(
-        "logits.hopper.paged", heads, next_n, page_size, str(dtype).removeprefix("torch."), index_format, query_format
-    )
+    dtype_name = str(dtype).removeprefix("torch.")
+    return Kernel("logits.hopper.paged", heads, next_n, page_size, dtype_name, index_format, query_format, windowed)
 
 
 def run(
@@ -54,9 +59,10 @@ def run(
     dtype: torch.dtype,
     use_pdl: bool,
 ) -> torch.Tensor:
-    q, q_scales, kv_cache, weights, context_lens, block_table = inputs
+    q, q_scales, kv_cache, weights, context_lens, block_table, starts = inputs
     batch, next_n, heads, _ = q.shape
     out = weights.new_empty(batch * next_n, width, dtype=dtype)
-    launch = kernel(heads, next_n, problem.page_size, dtype, problem.index_format, problem.query_format).launch
-    launch(q, q_scales, kv_cache, weights, as_matrix(context_lens), block_table, out, sm_count(q.device), use_pdl)
+    formats, lengths = (problem.index_format, problem.query_format), as_matrix(context_lens)
+    launch = kernel(heads, next_n, problem.page_size, dtype, *formats, starts is not None).launch
+    launch(q, q_scales, kv_cache, weights, lengths, block_table, starts, out, sm_count(q.device), use_pdl)
     return out

@@ -77,7 +77,7 @@ def run(
     dtype: torch.dtype,
     use_pdl: bool,
 ) -> torch.Tensor:
-    q, q_scales, kv_cache, weights, context_lens, block_table = inputs
+    q, q_scales, kv_cache, weights, context_lens, block_table, _ = inputs
     assert schedule is not None
     deep_gemm, table = importlib.import_module("deep_gemm"), bounded_table(block_table, kv_cache)
     operands = kv_cache, weights, _lengths(context_lens, q.shape[1]), table, schedule.view(-1, 2), width

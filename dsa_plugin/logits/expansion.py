@@ -17,13 +17,13 @@ class Expansion(NamedTuple):
             return context_lens
         return row_lengths(context_lens, self.factor * self.native).reshape(-1, self.native)
 
-    def table(self, block_table: torch.Tensor) -> torch.Tensor:
-        return block_table.repeat_interleave(self.factor, dim=0)
+    def table(self, by_request: torch.Tensor) -> torch.Tensor:
+        return by_request.repeat_interleave(self.factor, dim=0)
 
     def inputs(self, inputs: PagedInputs) -> PagedInputs:
         if self.factor == 1:
             return inputs
-        q, q_scales, kv_cache, weights, context_lens, block_table = inputs
+        q, q_scales, kv_cache, weights, context_lens, block_table, starts = inputs
         return PagedInputs(
             q.view(-1, self.native, *q.shape[2:]),
             None if q_scales is None else q_scales.view(-1, self.native, q.shape[2]),
@@ -31,6 +31,7 @@ class Expansion(NamedTuple):
             weights,
             self.lengths(context_lens),
             self.table(block_table),
+            None if starts is None else self.table(starts),
         )
 
 

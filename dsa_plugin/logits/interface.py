@@ -24,7 +24,7 @@ class LogitsProblem(NamedTuple):
 
 
 class PagedInputs(NamedTuple):
-    """`q_scales` is None for e4m3 queries."""
+    """`q_scales` is None for e4m3 queries. A backend may skip a request's keys before its `starts` `[B]`."""
 
     q: torch.Tensor
     q_scales: torch.Tensor | None
@@ -32,6 +32,7 @@ class PagedInputs(NamedTuple):
     weights: torch.Tensor
     context_lens: torch.Tensor
     block_table: torch.Tensor
+    starts: torch.Tensor | None = None
 
 
 class LogitsBackend(Backend, Protocol):

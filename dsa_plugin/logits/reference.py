@@ -34,7 +34,7 @@ def run(
     dtype: torch.dtype,
     use_pdl: bool,
 ) -> torch.Tensor:
-    q, q_scales, kv_cache, weights, _, block_table = inputs
+    q, q_scales, kv_cache, weights, _, block_table, _ = inputs
     batch, next_n, heads, _ = q.shape
     page_size = kv_cache.shape[1]
     out = torch.empty(batch * next_n, width, dtype=dtype, device=q.device)

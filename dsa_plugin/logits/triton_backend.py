@@ -50,7 +50,7 @@ def run(
 ) -> torch.Tensor:
     from dsa_plugin.logits.triton_kernels import dsa_paged_logits
 
-    q, q_scales, kv_cache, weights, context_lens, block_table = inputs
+    q, q_scales, kv_cache, weights, context_lens, block_table, _ = inputs
     gpu, lengths, next_n = launch.gpu_of(problem.device), as_matrix(context_lens), q.shape[1]
     fp4_keys = problem.index_format == "mxfp4"
     out = weights.new_empty(len(weights), width, dtype=dtype)

@@ -6,7 +6,7 @@ A program takes a row and keeps nothing but counts, so there is no buffer to ove
 import triton
 import triton.language as tl
 
-from dsa_plugin.triton_common.device import follow_previous_kernel
+from dsa_plugin.triton_common.device import follow_previous_kernel, row_length
 
 # Under 2^15, so that two counts of a chunk share an int32.
 _CHUNK = tl.constexpr(4096)
@@ -77,11 +77,9 @@ def dsa_topk(
     use_pdl: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    request, token = (tl.program_id(0) // next_n).to(tl.int64), tl.program_id(0) % next_n
+    request = (tl.program_id(0) // next_n).to(tl.int64)
     follow_previous_kernel(use_pdl)
-    # A single column is the last token's length, and each token before it sees one key less.
-    stored = tl.load(lengths + request * request_stride + tl.minimum(token, length_columns - 1) * token_stride)
-    length = tl.maximum(stored, 0) - tl.minimum(next_n - length_columns, next_n - 1 - token)
+    length = row_length(lengths, (request_stride, token_stride), length_columns, next_n, tl.program_id(0))
     start = 0 if starts is None else tl.maximum(tl.load(starts + row * start_stride), 0)
     length = tl.maximum(tl.minimum(length, tl.minimum(capacity, width - start)), 0)
     scores, picks = logits + row * logits_stride + start, out + row * out_stride

@@ -23,6 +23,16 @@ def advance(pointer: tl.tensor, index: tl.tensor, vector_stride: tl.tensor) -> t
 
 
 @triton.jit
+def row_length(
+    lengths: tl.tensor, strides: tl.tuple, columns: tl.tensor, next_n: tl.tensor, row: tl.tensor
+) -> tl.tensor:
+    """A single column is the last token's length, and each token before it sees one key less."""
+    request, token = (row // next_n).to(tl.int64), row % next_n
+    stored = tl.load(lengths + request * strides[0] + tl.minimum(token, columns - 1) * strides[1])
+    return tl.maximum(stored, 0) - tl.minimum(next_n - columns, next_n - 1 - token)
+
+
+@triton.jit
 def widen_e4m3(codes: tl.tensor, has_fp8: tl.constexpr) -> tl.tensor:
     """The exact float16 values of e4m3 bytes."""
     if has_fp8:

@@ -63,7 +63,7 @@ def run(
     use_pdl: bool,
 ) -> torch.Tensor:
     """The kernel is always a dependent launch."""
-    q, _, kv_cache, weights, context_lens, block_table = inputs
+    q, _, kv_cache, weights, context_lens, block_table, _ = inputs
     assert schedule is not None
     lengths = request_lengths(context_lens, q.shape[1]).flatten()
     if missing := -block_table.shape[1] % (_TILE // problem.page_size):

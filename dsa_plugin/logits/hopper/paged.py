@@ -18,13 +18,17 @@ from dsa_plugin.formats.index_cache import INDEX_DIM, SCALE_BYTES, VALUES_PER_BY
 from dsa_plugin.logits.hopper import mxfp4, queries, wide
 from dsa_plugin.logits.hopper.keys import KEY_FORMATS
 from dsa_plugin.logits.hopper.queries import Heads
-from dsa_plugin.logits.hopper.share import TILE, Batch, block_share, pages_at, tile_count
+from dsa_plugin.logits.hopper.share import TILE, Batch, block_share, pages_at, skipped_tiles, tile_count
 
 MAX_COLUMNS = 256
 
 
 class PagedLogits:
-    def __init__(self, heads: int, next_n: int, page_size: int, out_type: type, index_format: str) -> None:
+    def __init__(
+        self, heads: int, next_n: int, page_size: int, out_type: type, index_format: str, windowed: bool
+    ) -> None:
+        # Windows lie in the same keys, so only they are read again.
+        self.policy = memory.EVICT_NORMAL if windowed else memory.EVICT_FIRST
         self.heads, self.next_n, self.page_size, self.out_type = heads, next_n, page_size, out_type
         self.keys, self.tile_bytes = KEY_FORMATS[index_format](heads * next_n), TILE * token_bytes(index_format)
         self.scorers, self.stages = self.keys.scorers, self.keys.stages
@@ -50,12 +54,13 @@ class PagedLogits:
         mWeights: cute.Tensor,
         mLengths: cute.Tensor,
         mTable: cute.Tensor,
+        mStarts: cute.Tensor | None,
         mOut: cute.Tensor,
         blocks: Int32,
         use_pdl: Boolean,
         stream: Any,
     ) -> None:
-        self.dsa_paged_logits(mQ, mQScales, mCache, mWeights, mLengths, mTable, mOut).launch(
+        self.dsa_paged_logits(mQ, mQScales, mCache, mWeights, mLengths, mTable, mStarts, mOut).launch(
             grid=(blocks, 1, 1),
             block=((self.scorers + 1) * WARPGROUP, 1, 1),
             # If two blocks fitted an SM, dependent launch would double up on those that are free first.
@@ -75,6 +80,7 @@ class PagedLogits:
         mWeights: cute.Tensor,
         mLengths: cute.Tensor,
         mTable: cute.Tensor,
+        mStarts: cute.Tensor | None,
         mOut: cute.Tensor,
     ) -> None:
         thread, warp = sync.thread_index(), sync.warp_index()
@@ -82,7 +88,7 @@ class PagedLogits:
             sync.init_mbarrier(self.full[thread], 1)
             sync.init_mbarrier(self.empty[thread], 4 * self.scorers // self.turns)
         sync.sync_block()
-        batch = Batch(mLengths, self.next_n, cutlass.min(mOut.shape[1], mTable.shape[1] * self.page_size))
+        batch = Batch(mLengths, self.next_n, cutlass.min(mOut.shape[1], mTable.shape[1] * self.page_size), mStarts)
         if warp >= 4 * self.scorers:
             if const_expr(self.columns > 128):
                 cute.arch.setmaxregister_decrease(40)
@@ -102,7 +108,7 @@ class PagedLogits:
         while step < total:
             count = cutlass.min(tiles - first_tile, total - step)
             if count > 0:
-                visit(*context, request, first_tile, step, count)
+                visit(*context, request, first_tile + skipped_tiles(batch, request), step, count)
             request, first_tile, step = request + 1, Int32(0), step + count
             tiles = tile_count(batch, request)
 
@@ -115,14 +121,14 @@ class PagedLogits:
         keys, full = self.sKeys[stage], self.full[stage]
         sync.expect_bytes(full, self.tile_bytes)
         if self.page_size == TILE:
-            memory.bulk_copy(keys, pages[0], self.tile_bytes, full, memory.EVICT_FIRST)
+            memory.bulk_copy(keys, pages[0], self.tile_bytes, full, self.policy)
             return
         tokens, first = min(TILE, self.page_size), (tile * TILE) & (self.page_size - 1)
         for part, page in enumerate(pages):
             for plane, width in ((0, self.keys.KEY_BYTES), (self.keys.KEY_BYTES, SCALE_BYTES)):
                 target = keys + (TILE * plane + part * tokens * width)
                 source = page + Int64(self.page_size * plane + first * width)
-                memory.bulk_copy(target, source, tokens * width, full, memory.EVICT_FIRST)
+                memory.bulk_copy(target, source, tokens * width, full, self.policy)
 
     @cute.jit
     def load_run(
@@ -224,17 +230,20 @@ class PagedLogits:
                     wide.score_again(mCache, mTable, mOut, heads, *place, self.tokens, self.next_n, self.heads)
 
 
-def build(heads: int, next_n: int, page_size: int, dtype: str, index_format: str, query_format: str) -> tuple[Any, ...]:
+def build(
+    heads: int, next_n: int, page_size: int, dtype: str, index_format: str, query_format: str, windowed: bool
+) -> tuple[Any, ...]:
     out_type = {"float32": Float32, "bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}[dtype]
     q_type = cutlass.Float8E4M3FN if query_format == "fp8" else cutlass.Uint8
     return (
-        PagedLogits(heads, next_n, page_size, out_type, index_format),
+        PagedLogits(heads, next_n, page_size, out_type, index_format, windowed),
         fake_tensor(q_type, None, next_n, heads, INDEX_DIM // VALUES_PER_BYTE[query_format], dense_dims=4, align=16),
         None if query_format == "fp8" else fake_tensor(Int32, None, next_n, heads, dense_dims=3, align=16),
         fake_tensor(cutlass.Uint8, None, page_size, 1, token_bytes(index_format), align=16),
         fake_tensor(Float32, None, heads, dense_dims=2, align=16),
         fake_tensor(Int32, None, None, dense_dims=0),
         fake_tensor(Int32, None, None),
+        fake_tensor(Int32, None) if windowed else None,
         fake_tensor(out_type, None, None),
         Int32(1),
         Boolean(True),

@@ -20,6 +20,7 @@ class Batch:
     mLengths: cute.Tensor
     next_n: int
     capacity: Int32
+    mStarts: cute.Tensor | None
 
 
 def pages_at(mCache: cute.Tensor, mTable: cute.Tensor, request: Int32, columns: list[Int32]) -> list[Int32]:
@@ -28,12 +29,22 @@ def pages_at(mCache: cute.Tensor, mTable: cute.Tensor, request: Int32, columns: 
     return [cutlass.min(cutlass.max(page, 0), mCache.shape[0] - 1) for page in entries]
 
 
+def skipped_tiles(batch: Batch, request: Int32) -> Int32 | int:
+    """Those that end before the request's first key of interest."""
+    if batch.mStarts is None:
+        return 0
+    return ptx.divide(memory.load(Int32, address(batch.mStarts, request)), TILE)
+
+
 def tile_count(batch: Batch, request: Int32) -> Int32:
-    """0 past the last request."""
+    """Without those skipped, and 0 past the last request."""
     last = batch.mLengths.shape[0] - 1
     lengths = [row_length(batch.mLengths, cutlass.min(request, last), j, batch.next_n) for j in range(batch.next_n)]
     length = cutlass.min(ptx.tree(cutlass.max, lengths), batch.capacity)
-    return ptx.where(request <= last, ptx.divide(length + (TILE - 1), TILE), 0)
+    tiles = ptx.divide(length + (TILE - 1), TILE)
+    if batch.mStarts is not None:
+        tiles = cutlass.max(tiles - skipped_tiles(batch, cutlass.min(request, last)), 0)
+    return ptx.where(request <= last, tiles, 0)
 
 
 @cute.jit
