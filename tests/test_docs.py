@@ -4,11 +4,12 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_library_example_runs():
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL)[1]
+def test_the_library_examples_run():
     names = {}
-    exec(example, names)
-    assert names["out"].isfinite().all()
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL):
+        exec(example, names)
+        assert names["out"].isfinite().all()
+    assert names["out"].dim() == 4
 
 
 def test_links_lead_somewhere():
