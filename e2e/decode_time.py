@@ -18,7 +18,7 @@ _CONTEXT = 32768
 # The batch sizes for each model and number of MTP steps. Filling the caches is most of the work.
 _CASES = {("deepseek", 0): (1, 16, 64), ("deepseek", 3): (1, 16), ("glm", 0): (1, 16), ("glm", 3): (1, 16)}
 _SWITCHES = ("--no-dsa-plugin", "--dsa-plugin")
-_TIMED_STEPS = 12
+TIMED_STEPS = 12
 _COLUMNS = ("step", *LayerTime._fields)
 # Servers start and stop their profilers side by side, but only one decodes at a time.
 _GPU = threading.Lock()
@@ -37,25 +37,29 @@ def fill_prefix_cache(server: Server, prompts: list[list[int]]) -> None:
     server.generate(prompts, [1] * len(prompts))
 
 
-def profile_steps(server: Server, prompts: list[list[int]], steps: int) -> list[list[list[GpuEvent]]]:
-    """The replays of each graph of a step: decode, or with MTP draft, verify and draft extend."""
-
+def profile_decode(server: Server, prompts: list[list[int]], steps: int) -> list[list[GpuEvent]]:
     def decode() -> None:
         with _GPU:
             # Every request is still running during the timed steps, even if all its drafts are accepted.
-            server.generate(prompts, [(_TIMED_STEPS + 2) * (steps + 1)] * len(prompts))
+            server.generate(prompts, [(TIMED_STEPS + 2) * (steps + 1)] * len(prompts))
 
-    replays = server.profile_graphs(decode)
+    return server.profile_graphs(decode)
+
+
+def profile_steps(server: Server, prompts: list[list[int]], steps: int) -> list[list[list[GpuEvent]]]:
+    """The replays of each graph of a step: decode, or with MTP draft, verify and draft extend."""
+    replays = profile_decode(server, prompts, steps)
     graphs = 3 if steps else 1
-    return [replays[graph::graphs][:_TIMED_STEPS] for graph in range(graphs)]
+    return [replays[graph::graphs][:TIMED_STEPS] for graph in range(graphs)]
+
+
+def span_us(nodes: list[GpuEvent]) -> float:
+    return max(node.end_us for node in nodes) - nodes[0].start_us
 
 
 def median_times(graphs: list[list[list[GpuEvent]]]) -> list[float]:
     """`_COLUMNS`, in microseconds. The layer is the target model's."""
-    step = sum(
-        statistics.median(max(node.end_us for node in nodes) - nodes[0].start_us for nodes in replays)
-        for replays in graphs
-    )
+    step = sum(statistics.median(map(span_us, replays)) for replays in graphs)
     layers = map(middle_layer_time, graphs[len(graphs) // 2])
     return [step, *map(statistics.median, zip(*layers, strict=True))]
 

@@ -42,27 +42,29 @@ def mtp_flags(steps: int) -> list[str]:
 
 
 class Server:
-    """Takes and returns token ids. It starts at once, and stops at the end of its `with` block."""
+    """Starts at once, and stops at the end of its `with` block. Without `chat` it takes and returns only token ids."""
 
     def __init__(
         self,
-        model: Path,
+        model: Path | str,
         log: Path,
         flags: Sequence[str] = (),
         variables: Mapping[str, str] | None = None,
         timeout: float = 600,
+        chat: bool = False,
     ) -> None:
         self.log = log
         self._timeout = timeout
         self._folder = tempfile.TemporaryDirectory()
-        port, admin_key = _free_port(), secrets.token_hex(16)
-        self._url = f"http://{_HOST}:{port}"
+        port, self.admin_key = _free_port(), secrets.token_hex(16)
+        self.url = f"http://{_HOST}:{port}"
         self._session = requests.Session()
         self._session.trust_env = False  # No proxy.
-        self._session.headers["Authorization"] = f"Bearer {admin_key}"
-        command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model), "--skip-tokenizer-init"]
+        self._session.headers["Authorization"] = f"Bearer {self.admin_key}"
+        command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model)]
+        command += [] if chat else ["--skip-tokenizer-init"]
         command += ["--host", _HOST, "--port", str(port), "--nccl-port", str(_free_port())]
-        command += ["--admin-api-key", admin_key, "--attention-backend", "dsa", "--random-seed", "0"]
+        command += ["--admin-api-key", self.admin_key, "--attention-backend", "dsa", "--random-seed", "0"]
         # Greedy token ids need no sampling kernels or grammars, so the server need not build or import them.
         command += ["--sampling-backend", "pytorch", "--grammar-backend", "none", *flags]
         loopback = {
@@ -96,9 +98,15 @@ class Server:
             time.sleep(0.2)
 
     def post(self, path: str, **body: Any) -> requests.Response:
-        response = self._session.post(self._url + path, json=body, timeout=self._timeout)
+        response = self._session.post(self.url + path, json=body, timeout=self._timeout)
         response.raise_for_status()
         return response
+
+    def settings(self) -> dict[str, Any]:
+        """The server's arguments, as it has resolved them."""
+        response = self._session.get(f"{self.url}/server_info", timeout=self._timeout)
+        response.raise_for_status()
+        return dict(response.json())
 
     def generate(self, prompts: Sequence[Sequence[int]], new_tokens: Sequence[int], **options: Any) -> list[Any]:
         """One batch of greedy completions. `options` are further fields of SGLang's `/generate`."""
@@ -111,7 +119,7 @@ class Server:
             self.post("/start_profile", output_dir=folder, activities=["GPU"], with_stack=False)
             work()
             self.post("/stop_profile")
-            (trace,) = Path(folder).rglob("*.json.gz")
+            trace = min(Path(folder).rglob("*.json.gz"))  # Each rank writes one.
             return _graph_replays(json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"])
 
 

@@ -6,13 +6,14 @@ log-probabilities still depend on attention. The MTP layer drafts that successor
 `misleads_draft`: acceptance lengths are mixed and known in advance.
 """
 
+import itertools
 import json
 import random
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from safetensors.torch import save_file
@@ -57,6 +58,17 @@ _COMMON = {
 class StandIn:
     config: dict[str, Any]
     query_gain: float  # Brings the attention scores' standard deviation to 1.5.
+    real_layers: int
+
+    @property
+    def layers(self) -> int:
+        return int(self.config["num_hidden_layers"])
+
+    def at_real_depth(self) -> Self:
+        config = self.config | dict.fromkeys(("num_hidden_layers", "first_k_dense_replace"), self.real_layers)
+        if pattern := self.config.get("indexer_types"):
+            config["indexer_types"] = list(itertools.islice(itertools.cycle(pattern), self.real_layers))
+        return replace(self, config=config)
 
     def write_config(self, folder: Path, **overrides: Any) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
@@ -68,14 +80,16 @@ class StandIn:
         shapes = self._shapes()
         with ThreadPoolExecutor() as pool:
             weights = dict(zip(shapes, pool.map(self._random_weight, shapes, shapes.values()), strict=True))
-        _plant_successors(weights)
+        _plant_successors(weights, self.layers)
         save_file(weights, folder / "model.safetensors")
         return folder
 
     def _random_weight(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         if len(shape) == 1:
             return torch.full(shape, 0.0 if name.endswith("bias") else 1.0, dtype=torch.bfloat16)
-        gains = {"q_b_proj": self.query_gain, "o_proj": _ATTENTION_GAIN, "eh_proj": 0.5}
+        # More layers add less each, or together they would drown the embedding that decides the successor.
+        share = _LAYERS / self.layers
+        gains = {"q_b_proj": self.query_gain, "o_proj": _ATTENTION_GAIN * share, "down_proj": share, "eh_proj": 0.5}
         spread = 1.0 if "embed_tokens" in name else gains.get(name.split(".")[-2], 1.0) * shape[1] ** -0.5
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         return torch.empty(shape).normal_(std=spread, generator=generator).bfloat16()
@@ -87,7 +101,7 @@ class StandIn:
             "model.norm.weight": (hidden,),
             "lm_head.weight": (VOCABULARY, hidden),
         }
-        for layer in range(_LAYERS + 1):
+        for layer in range(self.layers + 1):
             shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in self._layer_shapes(layer).items()}
         return shapes
 
@@ -108,7 +122,7 @@ class StandIn:
             "self_attn.kv_b_proj.weight": (heads * (nope + value), latent),
             "self_attn.o_proj.weight": (hidden, heads * value),
         }
-        if layer == _LAYERS or "indexer_types" not in size or size["indexer_types"][layer] == "full":
+        if layer == self.layers or "indexer_types" not in size or size["indexer_types"][layer] == "full":
             index_heads, index_dim = size["index_n_heads"], size["index_head_dim"]
             shapes |= {
                 "self_attn.indexer.wq_b.weight": (index_heads * index_dim, query_rank),
@@ -118,7 +132,7 @@ class StandIn:
                 "self_attn.indexer.weights_proj.weight": (index_heads, hidden),
             }
         mlps = {"mlp": size["intermediate_size"]}
-        if layer == _LAYERS:
+        if layer == self.layers:
             experts = size["n_routed_experts"]
             names = ["mlp.shared_experts", *(f"mlp.experts.{expert}" for expert in range(experts))]
             mlps = dict.fromkeys(names, size["moe_intermediate_size"])
@@ -150,7 +164,7 @@ def misleads_draft(token: int) -> bool:
     return token < VOCABULARY // 4
 
 
-def _plant_successors(weights: dict[str, torch.Tensor]) -> None:
+def _plant_successors(weights: dict[str, torch.Tensor], mtp_layer: int) -> None:
     """A misleading token has another token's embedding, in the other half of the hidden state.
 
     The target tells the halves apart. The MTP layer's input projection adds them together.
@@ -168,7 +182,7 @@ def _plant_successors(weights: dict[str, torch.Tensor]) -> None:
     successors = [successor(token) for token in range(VOCABULARY)]
     weights["lm_head.weight"][successors] += embeddings * (_SUCCESSOR_GAIN / hidden)
 
-    from_embedding = weights[f"model.layers.{_LAYERS}.eh_proj.weight"][:, :hidden].zero_()
+    from_embedding = weights[f"model.layers.{mtp_layer}.eh_proj.weight"][:, :hidden].zero_()
     from_embedding[:half] = torch.eye(half, dtype=from_embedding.dtype).repeat(1, 2)
 
 
@@ -198,6 +212,7 @@ DEEPSEEK_V32 = StandIn(
         },
     },
     query_gain=0.8,
+    real_layers=61,
 )
 GLM_5 = StandIn(
     _COMMON
@@ -221,5 +236,6 @@ GLM_5 = StandIn(
         "index_share_for_mtp_iteration": True,
     },
     query_gain=1.5,
+    real_layers=78,
 )
 STAND_INS = {"deepseek": DEEPSEEK_V32, "glm": GLM_5}

@@ -1,0 +1,5 @@
+"""Replays multi-turn traffic against a server with the plugin and one without, and compares them."""
+
+
+class ReplayError(Exception):
+    """Its message is all that the user needs to see."""

@@ -1,0 +1,3 @@
+"""SGLang's benchmark client imports this large package, for data sets that a replay never loads."""
+
+load_dataset = None
