@@ -53,6 +53,9 @@ class DSAConfig:
         None, int, "Most draft tokens scored in one pass over the keys. Default: the backend's limit."
     )
     use_pdl: bool | None = _setting(None, bool, "Programmatic dependent launch. Default: on where the GPU has it.")
+    shard_indexer_rows: bool = _setting(
+        False, bool, "Divide the indexer's logits and top-k among the attention-TP ranks, and gather the picks."
+    )
 
     def __post_init__(self) -> None:
         faults = [

@@ -10,7 +10,7 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args, 
 
 from dsa_plugin.checks import MAX_CONTEXT
 from dsa_plugin.config import DSAConfig
-from dsa_sglang import gpu, mxfp4
+from dsa_sglang import compat, gpu, mxfp4
 from dsa_sglang.indexer import PluginIndexer
 
 PAGE_SIZE = 64
@@ -164,7 +164,13 @@ def why_not_these_arguments(config: DSAConfig, page_size: int) -> str | None:
         return "the drafts form a tree"
     if page_size != PAGE_SIZE:
         return f"pages hold {page_size} tokens"
-    return None
+    return _why_not_sharding() if config.shard_indexer_rows else None
+
+
+def _why_not_sharding() -> str | None:
+    if get_parallel().attn_tp_size == 1:
+        return "each attention-TP group has one rank, so no other can take a share"
+    return compat.why_no_sharding()
 
 
 def _why_not_these_classes(config: DSAConfig, backend: Any, runner: Any) -> str | None:

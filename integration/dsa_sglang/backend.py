@@ -13,6 +13,7 @@ import torch
 from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
 
 import dsa_plugin
+from dsa_sglang import ranks
 from dsa_sglang.flags import read_config
 from dsa_sglang.indexer import PluginIndexerMetadata, is_decode_phase
 from dsa_sglang.selector import TokenSelector
@@ -30,7 +31,8 @@ class PluginBackend(DeepseekSparseAttnBackend):
         self._selector = None
         if self._plan and self.takeover.selects:
             index_heads = model_runner.model_config.hf_config.index_n_heads
-            self._selector = TokenSelector(self._plan, index_heads, self.speculative_num_draft_tokens or 1)
+            sharding = ranks.sharding() if self.takeover.shards_rows else None
+            self._selector = TokenSelector(self._plan, index_heads, self.speculative_num_draft_tokens or 1, sharding)
         if self.takeover.attends and not self.takeover.stock_attention_rows:
             self.dsa_decode_impl = _PLUGIN_ROUTE
         if self.takeover.attends_in_prefill:

@@ -49,6 +49,7 @@ _MXFP4_SEAMS = {
     f"{_INDEXER}._write_index_k_cache": _KEY_STORE,
     "sglang.srt.layers.attention.dsa.dsa_fp4_indexer.Fp4Indexer._write_index_k_cache": _KEY_STORE,
 }
+_SHARDING_SEAMS = {"sglang.srt.distributed.parallel_state.GroupCoordinator.all_gather_into_tensor": "self output input"}
 
 
 def unsupported_version() -> str | None:
@@ -69,6 +70,10 @@ def why_no_prologue() -> str | None:
 
 def why_no_mxfp4() -> str | None:
     return _changed(_MXFP4_SEAMS)
+
+
+def why_no_sharding() -> str | None:
+    return _changed(_SHARDING_SEAMS)
 
 
 def wrap(wrappers: dict[str, Callable[..., Any]]) -> None:

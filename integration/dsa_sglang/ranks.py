@@ -10,6 +10,7 @@ from sglang.srt.runtime_context import get_parallel
 from dsa_plugin import self_check
 from dsa_plugin.config import DSAConfig
 from dsa_plugin.plan import Faults, ModelShape, Plan
+from dsa_plugin.selection.sharding import Sharding
 from dsa_sglang.takeover import Takeover
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,15 @@ def checked_plan(
     # The other ranks may be waiting for this round's faults.
     _gather(reason)
     raise SystemExit(f"dsa-plugin: {reason}")
+
+
+def sharding() -> Sharding:
+    """SGLang records this all-gather in its own graphs, and runs the indexer on the stream of its other collectives.
+
+    The group's `all_gatherv` would need no equal shares, but it needs PyNCCL, which 0.5.23's subgroups may lack.
+    """
+    group = get_parallel().attn_tp_group
+    return Sharding(group.rank_in_group, group.world_size, group.all_gather_into_tensor)
 
 
 def _gather_or_stop(faults: Faults) -> list[Faults]:

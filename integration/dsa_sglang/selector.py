@@ -8,6 +8,7 @@ from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
 import dsa_plugin
 from dsa_plugin.checks import MAX_CONTEXT
 from dsa_plugin.plan import Plan
+from dsa_plugin.selection.sharding import Sharding
 
 
 class Layout(NamedTuple):
@@ -22,17 +23,18 @@ class Layout(NamedTuple):
 
 
 class TokenSelector:
-    def __init__(self, plan: Plan, index_heads: int, draft_tokens: int) -> None:
+    def __init__(self, plan: Plan, index_heads: int, draft_tokens: int, sharding: Sharding | None) -> None:
         self._plan = plan
         self._index_heads = index_heads
         self._draft_tokens = draft_tokens
+        self._library: Any = sharding or dsa_plugin
         # Graphs hold these buffers' addresses, so each is allocated once and then refreshed in place.
         self._schedules: dict[Layout, dsa_plugin.Schedule] = {}
 
     def refresh_schedule(self, batch: Any) -> None:
         """Call once a forward, with the backend's `DSAMetadata`. It reads nothing on the host."""
         layout = self._layout(batch)
-        self._schedules[layout] = dsa_plugin.paged_mqa_schedule(
+        self._schedules[layout] = self._library.paged_mqa_schedule(
             _row_lengths(batch, layout),
             layout.next_n,
             heads=self._index_heads,
@@ -97,7 +99,7 @@ class TokenSelector:
             picks[rows:] = -1
         fused = not metadata.force_unfused_topk
         ragged = metadata.topk_transform_method == TopkTransformMethod.RAGGED
-        dsa_plugin.select_tokens(
+        self._library.select_tokens(
             real_q,
             key_pages.view(len(key_pages), page_size, 1, -1),
             weights[:rows].squeeze(-1),

@@ -10,7 +10,7 @@ from dsa_plugin.config import DSAConfig
 
 logger = logging.getLogger("dsa_plugin")
 
-SELECTION_FIELDS = ("logits_backend", "topk_backend", "max_native_next_n", "index_format")
+SELECTION_FIELDS = ("logits_backend", "topk_backend", "max_native_next_n", "index_format", "shard_indexer_rows")
 ATTENTION_FIELDS = ("attention_backend",)
 
 
@@ -48,6 +48,8 @@ class Takeover:
     # Stock reads only FP8 keys, so with any other format the plugin selects in prefill too.
     index_format: str = "fp8"
     attends_in_prefill: bool = False
+    # Part of what ranks agree on: one that gathered picks alone would hang.
+    shards_rows: bool = False
     # Backends that failed their self-check, and how.
     passed_over: tuple[str, ...] = ()
 
@@ -93,10 +95,11 @@ class Takeover:
         attention = str(self.attention)
         if rows := self.stock_attention_rows:
             attention += f" (stock at {len(rows)} row counts from {min(rows)} to {max(rows)}, where it is faster)"
+        sharding = "; indexer rows: sharded over attention-TP ranks" if self.shards_rows else ""
         return (
             f"decode, verify and draft: logits={self.logits}, top-k={self.topk}, attention={attention}; "
             f"index writer={self.index_writer}, KV writer={self.kv_writer}, projections={self.projections}; "
-            f"prefill: {self._prefill()}{self._failures()}"
+            f"prefill: {self._prefill()}{sharding}{self._failures()}"
         )
 
     def _prefill(self) -> str:

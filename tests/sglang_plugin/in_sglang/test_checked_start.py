@@ -1,10 +1,6 @@
 """The self-check at start-up: alone, and on two attention-TP ranks in processes of their own, over gloo."""
 
-import contextlib
-import datetime
 import functools
-import multiprocessing
-import os
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,6 +10,7 @@ from rank import FP8, mtp
 from sglang.srt.distributed.parallel_state import GroupCoordinator
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_parallel
+from sglang_plugin.processes import over_gloo
 from traffic import Traffic
 
 from dsa_plugin import plan, self_check
@@ -25,7 +22,6 @@ from dsa_plugin.topk import cute_dsl as topk
 from dsa_plugin.topk import reference as topk_reference
 
 RANKS = 2
-PATIENCE = datetime.timedelta(seconds=60)
 
 
 @pytest.fixture
@@ -51,12 +47,7 @@ def break_loading():
 def start_ranks(start, start_up_lines, working_kernels, tmp_path):
     """Each rank's start-up line once it has served a step correctly, or the message with which it stopped."""
 
-    def serve(rank, number, fault, pipe):
-        # The parent's thread pool does not survive a fork.
-        torch.set_num_threads(1)
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        rendezvous = f"file://{tmp_path}/rendezvous"
-        torch.distributed.init_process_group("gloo", rendezvous, PATIENCE, RANKS, number)
+    def serve(rank, fault):
         world = SimpleNamespace(world_size=RANKS, cpu_group=torch.distributed.group.WORLD)
         group = SimpleNamespace(all_gather_object=functools.partial(GroupCoordinator.all_gather_object, world))
         if fault:
@@ -65,28 +56,15 @@ def start_ranks(start, start_up_lines, working_kernels, tmp_path):
             with get_parallel().override(attn_tp_group=group):
                 backend = rank.target_backend()
         except SystemExit as stop:
-            pipe.send(str(stop))
-            return
+            return str(stop)
         step = Traffic(rank).step(ForwardMode.DECODE, {0: 300, 3: 70})
         backend.init_forward_metadata(step.batch)
         step.check(backend)
-        pipe.send("\n".join(start_up_lines()))
+        return "\n".join(start_up_lines())
 
     def run(flags="", fault_of_rank_one=None):
-        # Forked, since importing SGLang again would take ten times as long as the test.
-        rank, context = start(f"{FP8} --tp-size {RANKS} {flags}"), multiprocessing.get_context("fork")
-        with contextlib.ExitStack() as cleanup:
-            readers = []
-            for number, fault in enumerate([None, fault_of_rank_one]):
-                reader, writer = context.Pipe(duplex=False)
-                process = context.Process(target=serve, args=(rank, number, fault, writer))
-                process.start()
-                writer.close()
-                cleanup.callback(process.join)
-                cleanup.callback(process.kill)
-                readers.append(reader)
-            assert all(reader.poll(PATIENCE.seconds) for reader in readers), "a rank hangs"
-            return [reader.recv() for reader in readers]
+        rank, faults = start(f"{FP8} --tp-size {RANKS} {flags}"), [None, fault_of_rank_one]
+        return over_gloo(RANKS, lambda number: serve(rank, faults[number]), tmp_path)
 
     return run
 

@@ -127,8 +127,7 @@ else:
         backend.init_forward_metadata(step.batch)
         expected = step.expected_slots() if meaning == "slots" else step.expected_positions()
         if gathers:
-            firsts = torch.tensor([0, *PROMPTS.values()]).cumsum(0)[:-1].repeat_interleave(torch.tensor(NEW_TOKENS))
-            expected = torch.where(expected < 0, -1, expected + firsts[:, None]).int()
+            expected = step.expected_gathered_positions()
         assert torch.equal(step.select(backend), torch.nn.functional.pad(expected, (0, 0, 0, 2), value=-1))
 
     @pytest.mark.parametrize("mode", ["DECODE", "TARGET_VERIFY", "DRAFT_EXTEND_V2"])

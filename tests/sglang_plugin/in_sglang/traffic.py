@@ -105,6 +105,12 @@ class Step:
         slots = self.traffic.slots[[request for request, _ in self.rows]].gather(1, positions.long().clamp(min=0))
         return torch.where(positions < 0, -1, slots).int()
 
+    def expected_gathered_positions(self):
+        """Positions in all the requests' tokens, laid end to end."""
+        positions, lengths = self.expected_positions(), self.batch.seq_lens
+        firsts = (lengths.cumsum(0) - lengths).repeat_interleave(self.batch.extend_seq_lens)
+        return torch.where(positions < 0, -1, positions + firsts[:, None]).int()
+
     def expected_attention(self):
         q = torch.cat([self.q_latent, self.q_rope], dim=2).double()
         outputs = []
