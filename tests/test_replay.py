@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -53,8 +54,12 @@ def replay(folder, *arguments):
     return CliRunner().invoke(app, ["--out", str(folder / "out"), *map(str, arguments)], catch_exceptions=False)
 
 
-def launch(folder, name):
-    return json.loads((folder / f"out/{name}.log").read_text().splitlines()[0])
+def launch(log):
+    return json.loads(log.read_text().splitlines()[0])
+
+
+def has_logged(log, text):
+    return log.exists() and text in log.read_text()
 
 
 def wait_until(condition):
@@ -71,8 +76,8 @@ def has_ended(process):
         return True
 
 
-def assert_stopped(folder, name):
-    wait_until(lambda: all(map(has_ended, launch(folder, name)["processes"])))
+def assert_stopped(log):
+    wait_until(lambda: all(map(has_ended, launch(log)["processes"])))
 
 
 @pytest.mark.parametrize(("version", "stand_in", "steps"), [(VERSIONS[0], "deepseek", 3), (VERSIONS[1], "glm", 0)])
@@ -84,7 +89,12 @@ def test_a_whole_replay(tmp_path, monkeypatch, version, stand_in, steps):
     trace = tmp_path / "[bold]$_$ :smile:.json"
     trace.write_text(trace_text(user_turns("a" * 96, "bbbb"), [[], *user_turns("c" * 94, "differ", "dddddd")]))
     options = "--stand-in", stand_in, "--trace", trace, "--mtp-steps", steps, "--concurrency", 2, "--output-tokens", 4
-    result = replay(tmp_path, *options, "--", "--context-length", 8192, "--dsa-plugin-topk-backend", "triton")
+    logs = [tmp_path / f"out/{server}-mtp{steps}.log" for server in ("stock", "plugin")]
+    write_tokenizer(model := full.at_real_depth().write_config(tmp_path / "model"))
+    extend_path(monkeypatch, TESTS / "sglang_plugin/in_sglang")
+    with ThreadPoolExecutor() as pool:  # Each import of SGLang takes seconds.
+        as_read = pool.submit(read_as_sglang, model, logs)
+        result = replay(tmp_path, *options, "--", "--context-length", 8192, "--dsa-plugin-topk-backend", "triton")
 
     assert result.exit_code == 0, result.output
     assert f"stock, {steps} MTP steps: replaying at concurrency 2" in result.stderr
@@ -108,12 +118,9 @@ def test_a_whole_replay(tmp_path, monkeypatch, version, stand_in, steps):
     assert all("no experts and random weights" in text for text in (table, document["notes"][-1]))
     assert imread(tmp_path / "out/results.png").std() > 0
 
-    names = [f"{server}-mtp{steps}" for server in ("stock", "plugin")]
-    for name in names:
-        assert_stopped(tmp_path, name)
-    commands = [launch(tmp_path, name)["arguments"] for name in names]
-    assert not Path(commands[0][1]).exists()
-    write_tokenizer(model := full.at_real_depth().write_config(tmp_path / "model"))
+    for log in logs:
+        assert_stopped(log)
+        assert not Path(launch(log)["arguments"][1]).exists()
     expected = {
         "host": "127.0.0.1",
         "skip_tokenizer_init": False,
@@ -126,15 +133,16 @@ def test_a_whole_replay(tmp_path, monkeypatch, version, stand_in, steps):
         "prompt tokens": 1 + 4 + 1 + 6 + 1,
         "history keeps its ids": True,
     }
-    assert read_as_sglang(monkeypatch, model, commands) == [expected | {"plugin": on} for on in (False, True)]
+    assert as_read.result() == [expected | {"plugin": on} for on in (False, True)]
 
 
-def read_as_sglang(monkeypatch, model, commands):
-    extend_path(monkeypatch, TESTS / "sglang_plugin/in_sglang")
-    lists = [json.dumps([*command, "--model-path", str(model)]) for command in commands]
+def read_as_sglang(model, logs):
+    """The arguments of the servers that write `logs`, with `model` for their narrow and short-lived one."""
+    wait_until(lambda: all(has_logged(log, "ready to roll") for log in logs))
+    lists = [json.dumps([*launch(log)["arguments"], "--model-path", str(model)]) for log in logs]
     result = subprocess.run([sys.executable, HELPERS / "read_as_sglang.py", *lists], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    return [json.loads(line) for line in result.stdout.splitlines()[-len(commands) :]]
+    return [json.loads(line) for line in result.stdout.splitlines()[-len(logs) :]]
 
 
 @pytest.mark.parametrize(
@@ -153,8 +161,9 @@ def test_a_failure_is_explained_and_stops_the_server(tmp_path, monkeypatch, faul
     result = replay(tmp_path, "--model", "some/model", "--concurrency", 1, "--", "--fault", fault)
     assert result.exit_code == 1
     assert re.search(message, result.output)
-    assert launch(tmp_path, "plugin-mtp0")["arguments"][:2] == ["--model-path", "some/model"]
-    assert_stopped(tmp_path, "plugin-mtp0")
+    log = tmp_path / "out/plugin-mtp0.log"
+    assert launch(log)["arguments"][:2] == ["--model-path", "some/model"]
+    assert_stopped(log)
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
@@ -167,11 +176,11 @@ def test_a_signal_stops_the_server(tmp_path, monkeypatch, number, status):
     command += ["--concurrency", "1", "--out", log.parent, "--", "--fault", "hang"]
     with subprocess.Popen(command, cwd=TESTS.parent) as process:
         try:
-            wait_until(lambda: log.exists() and "hanging" in log.read_text())
+            wait_until(lambda: has_logged(log, "hanging"))
         finally:
             process.send_signal(number)
     assert process.returncode == status
-    assert_stopped(tmp_path, "plugin-mtp0")
+    assert_stopped(log)
     assert number == signal.SIGKILL or not list(tmp_path.glob("tmp*"))
 
 
