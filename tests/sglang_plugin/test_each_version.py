@@ -6,16 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from sglang_versions import VERSIONS, import_path
 
-INSTALLED = Path(sys.prefix, "sglang-versions")
 
-
-@pytest.mark.parametrize("version", ["1.0.1", "0.5.23"])
+@pytest.mark.parametrize("version", VERSIONS)
 def test_plugin_inside_sglang(version):
-    if not (INSTALLED / version).exists():
-        pytest.skip(f"needs SGLang {version}: run .ci/install-sglang {sys.executable}")
+    release = import_path(version)[0]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("DSA_PLUGIN_")} | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(INSTALLED / version), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, [release, os.environ.get("PYTHONPATH")])),
         "SGLANG_VERSION_UNDER_TEST": version,
         "CUDA_VISIBLE_DEVICES": "",
     }
