@@ -18,6 +18,7 @@ import test_windowed as windowed
 import torch
 import triton
 import triton.language as tl
+from cpu_kernels import poisoned_allocations
 from inputs import SCALE, indexer, ints
 from triton_tools import interpret_like_a_gpu, pose_as  # noqa: F401
 
@@ -35,10 +36,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on
 def pose(pose_as, monkeypatch):  # noqa: F811
     interpret_like_a_gpu(monkeypatch)
     pose_as(89)
-    # This fills `torch.empty` with NaN. Otherwise an earlier call's result could stand in for a missing store.
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    yield pose_as
-    torch.use_deterministic_algorithms(False)
+    with poisoned_allocations():
+        yield pose_as
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy
 import pytest
 import torch
-from simulator.fixture import _forget_plans
+from cpu_kernels import forget_plans
 
 from dsa_plugin.triton_common import launch
 
@@ -32,10 +32,10 @@ def pose_as(monkeypatch):
     def pose(architecture, sms=2):
         monkeypatch.setattr(launch, "gpu_refusal", lambda *_: None)
         monkeypatch.setattr(launch, "gpu_of", lambda _: launch.Gpu(divmod(architecture, 10), sms))
-        _forget_plans()
+        forget_plans()
 
     yield pose
-    _forget_plans()
+    forget_plans()
 
 
 def interpret_like_a_gpu(monkeypatch):

@@ -104,9 +104,10 @@ class _Measurement:
         """Each kernel on its own, checked against the reference on the first layer."""
         layers, length = self.work.layers, int(self.work.row_lengths[0])
         self.time_stage("logits", self.logits, peers.LOGITS, [(layer,) for layer in layers])
+        by_format = {keys: self.logits(layers[0], Variant("torch", keys), 1) for keys in layers[0].index_caches}
         for name, kernel in self.stages["logits"].items():
-            reference = Variant("torch", self.ours.index_format if name == OURS else "fp8")
-            require_close(name, kernel(layers[0])[0, :length], self.logits(layers[0], reference, 1)[0, :length])
+            reference = by_format[self.ours.index_format if name == OURS else "fp8"]
+            require_close(name, kernel(layers[0])[0, :length], reference[0, :length])
 
         logits = [self.logits(layer) for layer in layers]
         self.time_stage("topk", self.topk, peers.TOPK, [(scores,) for scores in logits])

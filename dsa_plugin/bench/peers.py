@@ -14,6 +14,7 @@ from dsa_plugin.backends import sm_count
 from dsa_plugin.bench.cases import PAGE_SIZE, TOP_K
 from dsa_plugin.bench.workload import SOFTMAX_SCALE, Layer, Workload
 from dsa_plugin.formats.kv_cache import LATENT_DIM, TOKEN_BYTES
+from dsa_plugin.topk.op import new_picks
 
 # From a layer to logits; from logits to picks; from a KV cache and picks to the output.
 Stage = Callable[..., torch.Tensor]
@@ -38,16 +39,12 @@ def _deep_gemm(work: Workload, next_n: int) -> Stage | None:
     return call
 
 
-def _new_picks(work: Workload) -> torch.Tensor:
-    return work.row_lengths.new_empty(work.case.rows, TOP_K)
-
-
 def _topk_v2(work: Workload) -> Stage:
     module = import_module(f"{SGLANG_OPS}.dsv4.topk")
     plan = module.plan_topk_v2(work.row_lengths)
 
     def call(logits: torch.Tensor) -> torch.Tensor:
-        out = _new_picks(work)
+        out = new_picks(logits, TOP_K)
         module.topk_transform_paged_v2(logits, work.row_lengths, work.row_table, out, PAGE_SIZE, plan)
         return out
 
@@ -58,7 +55,7 @@ def _deep_select(work: Workload) -> Stage:
     select = import_module(f"{SGLANG_OPS}.deep_select").topk_page_transform
 
     def call(logits: torch.Tensor) -> torch.Tensor:
-        out = _new_picks(work)
+        out = new_picks(logits, TOP_K)
         select(logits, TOP_K, page_table=work.row_table, page_size=PAGE_SIZE, end=work.row_lengths, output_idx=out)
         return out
 

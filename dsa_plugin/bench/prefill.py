@@ -14,6 +14,7 @@ from dsa_plugin.bench.measure import Variant
 from dsa_plugin.bench.workload import SOFTMAX_SCALE, Layer, Pools, Workload
 from dsa_plugin.formats.fp8 import E4M3
 from dsa_plugin.formats.index_cache import index_planes
+from dsa_plugin.topk.op import new_picks
 
 # New tokens a request, requests, and context.
 _TURNS: list[tuple[int, int, int | str]] = [
@@ -70,7 +71,7 @@ class _Turn:
 
         def call(keys: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
             logits = deep_gemm.fp8_mqa_logits(self.q, keys, self.weights, starts, ends, clean_logits=False)
-            out = lengths.new_empty(len(lengths), TOP_K)
+            out = new_picks(logits, TOP_K)
             topk.topk_transform_ragged_v2(logits, lengths, out_offsets=starts, out_indices=out, row_starts=starts)
             return out
 

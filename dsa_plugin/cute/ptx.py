@@ -147,8 +147,12 @@ def divide(a: Int32, b: Int32) -> Int32:
     return Int32(Uint32(a) // Uint32(b))
 
 
-def remainder(a: Int32, b: int) -> Int32:
-    return a & (b - 1) if b.bit_count() == 1 else a - b * divide(a, b)
+def ceil_divide(a: Int32, b: Int32 | int) -> Int32:
+    return divide(a + (b - 1), b)
+
+
+def remainder(a: Int32, b: Int32 | int) -> Int32:
+    return a & (b - 1) if isinstance(b, int) and b.bit_count() == 1 else a - b * divide(a, b)
 
 
 def _flip(bits: Int32) -> Int32:

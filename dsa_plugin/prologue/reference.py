@@ -23,7 +23,7 @@ def prepare_index(
     use_pdl: bool,
 ) -> None:
     angles = inputs.cos_sin[inputs.positions.clamp(0, len(inputs.cos_sin) - 1), None]
-    vectors = _hadamard(_rope(torch.cat([inputs.q, inputs.keys[:, None]], dim=1), angles, interleaved))
+    vectors = hadamard(_rope(torch.cat([inputs.q, inputs.keys[:, None]], dim=1), angles, interleaved))
     write_index_keys(kv_cache, _within(inputs.slots, 0, kv_cache.shape[0] * kv_cache.shape[1]), vectors[:, -1])
 
     q = vectors[:, :-1].float()
@@ -56,7 +56,7 @@ def _rope(vectors: torch.Tensor, angles: torch.Tensor, interleaved: bool) -> tor
     return torch.cat([turned.flatten(-2).float().bfloat16(), vectors[..., INDEX_ROPE_DIM:]], dim=-1)
 
 
-def _hadamard(vectors: torch.Tensor) -> torch.Tensor:
+def hadamard(vectors: torch.Tensor) -> torch.Tensor:
     values = vectors.float()
     for stage in range(INDEX_DIM.bit_length() - 1):
         low, high = values.unflatten(-1, (-1, 2, 1 << stage)).unbind(-2)

@@ -9,6 +9,7 @@ import dsa_plugin
 from dsa_plugin.checks import MAX_CONTEXT
 from dsa_plugin.plan import Plan
 from dsa_plugin.selection.sharding import Sharding
+from dsa_plugin.topk.op import new_picks
 
 
 class Layout(NamedTuple):
@@ -56,7 +57,7 @@ class TokenSelector:
             key_pages,
             _row_lengths(metadata.attn_metadata, layout),
             metadata.get_page_table_64()[: layout.rows : layout.next_n],
-            _new_picks(q, k),
+            new_picks(q, k),
             schedule=self._schedules[layout],
         )
 
@@ -78,7 +79,7 @@ class TokenSelector:
             key_pages,
             batch.cache_seqlens_int32,
             metadata.get_page_table_64(),
-            _new_picks(q, k) if picks is None else picks,
+            new_picks(q, k) if picks is None else picks,
             query_starts=batch.cu_seqlens_q,
             backend=self._plan.logits_backend,
         )
@@ -128,10 +129,6 @@ class TokenSelector:
 def _real_rows(batch: Any) -> int:
     # Only the sum of this list means the same thing in eager mode and in graphs.
     return int(sum(batch.dsa_extend_seq_lens_list))
-
-
-def _new_picks(q: torch.Tensor, k: int) -> torch.Tensor:
-    return torch.empty((len(q), k), dtype=torch.int32, device=q.device)
 
 
 def _row_lengths(batch: Any, layout: Layout) -> torch.Tensor:

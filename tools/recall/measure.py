@@ -7,7 +7,7 @@ import torch
 import dsa_plugin
 from dsa_plugin.formats import mxfp4
 from dsa_plugin.formats.index_cache import read_index_pages
-from dsa_plugin.prologue.reference import _hadamard
+from dsa_plugin.prologue.reference import hadamard
 from tools.recall.sets import Inputs
 
 # Small enough for the products to stay in a CPU's cache.
@@ -17,8 +17,8 @@ Codec = Callable[[torch.Tensor], torch.Tensor]
 
 def rotated(inputs: Inputs) -> Inputs:
     """The bf16 vectors that the engine quantizes."""
-    keys = torch.cat([_hadamard(chunk) for chunk in inputs.keys.split(CHUNK_TOKENS)])
-    return inputs._replace(keys=keys, q=_hadamard(inputs.q))
+    keys = torch.cat([hadamard(chunk) for chunk in inputs.keys.split(CHUNK_TOKENS)])
+    return inputs._replace(keys=keys, q=hadamard(inputs.q))
 
 
 def scores(inputs: Inputs, stored: Codec = torch.Tensor.float) -> torch.Tensor:

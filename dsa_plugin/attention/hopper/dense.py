@@ -10,7 +10,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from dsa_plugin.attention.hopper import TILE, roles
 from dsa_plugin.attention.hopper.block import Block, Work
-from dsa_plugin.attention.hopper.dense_splits import ceil_divide, visible_tokens
+from dsa_plugin.attention.hopper.dense_splits import visible_tokens
 from dsa_plugin.attention.hopper.values import Outputs, write_partial, write_result
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.compiler import fake_tensor
@@ -34,8 +34,7 @@ class Pages:
         return (position < self.length) & (entry >= 0) & (entry < self.mCache.shape[0])
 
     def address(self, position: Int32, entry: Int32) -> Int64:
-        page_size = self.mCache.shape[1]
-        return address(self.mCache, entry, position - page_size * ptx.divide(position, page_size))
+        return address(self.mCache, entry, ptx.remainder(position, self.mCache.shape[1]))
 
 
 @cute.jit
@@ -111,7 +110,7 @@ class DenseMla:
             shortest, longest = sync.warp_reduce("min.s32", by_lane), sync.warp_reduce("max.s32", by_lane)
             token = ptx.divide(cutlass.min(first_head + thread, mQ.shape[1] - 1), ptx.divide(mQ.shape[1], next_n))
             memory.store_if(thread < block.heads, block.sLimits[thread], cute.arch.shuffle_sync(by_lane, token))
-            first_tile, tiles = roles.split_tiles(ceil_divide(longest, TILE), split - first, end - first)
+            first_tile, tiles = roles.split_tiles(ptx.ceil_divide(longest, TILE), split - first, end - first)
             work = Work(request, first_head, first_tile, tiles, shortest)
             write = functools.partial(_write, block, work, split, end - first, mPartials, mOut)
             roles.attend(

@@ -18,10 +18,6 @@ from dsa_plugin.cute.memory import address
 from dsa_plugin.cute.sync import WARP
 
 
-def ceil_divide(a: Int32, b: Int32 | int) -> Int32:
-    return ptx.divide(a + (b - 1), b)
-
-
 def visible_tokens(mLengths: cute.Tensor, request: Int32, token: Int32, next_n: Int32, capacity: Int32) -> Int32:
     return cutlass.min(cutlass.max(row_length(mLengths, request, token, next_n), 0), capacity)
 
@@ -34,8 +30,9 @@ def _count_tiles(mLengths: cute.Tensor, mTiles: cute.Tensor, next_n: Int32, capa
         longest = Int32(0)
         for token in cutlass.range(next_n - mLengths.shape[1], next_n, unroll=1):
             longest = cutlass.max(longest, visible_tokens(mLengths, request, token, next_n, capacity))
-        memory.store(address(mTiles, request), ceil_divide(longest, TILE))
-        most = cutlass.max(most, ceil_divide(longest, TILE))
+        tiles = ptx.ceil_divide(longest, TILE)
+        memory.store(address(mTiles, request), tiles)
+        most = cutlass.max(most, tiles)
     return sync.warp_reduce("max.s32", most)
 
 
@@ -45,7 +42,7 @@ def _shortest_run(mTiles: cute.Tensor, requests: Int32, blocks: Int32, most_tile
     while enough - too_short > 1:
         run, needed = (too_short + enough) >> 1, Int32(0)
         for request in cutlass.range(sync.lane_index(), requests, WARP, unroll=1):
-            needed += ceil_divide(memory.load(Int32, address(mTiles, request)), run)
+            needed += ptx.ceil_divide(memory.load(Int32, address(mTiles, request)), run)
         fits = sync.warp_reduce("add.s32", needed) <= blocks
         too_short, enough = ptx.where(fits, too_short, run), ptx.where(fits, run, enough)
     return enough
@@ -78,7 +75,7 @@ class DenseSplits:
         for base in cutlass.range(0, requests + 1, WARP, unroll=1):
             request = base + lane
             tiles = memory.load_vector_if(request < requests, Int32, address(mFirsts, request), 1)[0]
-            splits = ceil_divide(tiles, run)
+            splits = ptx.ceil_divide(tiles, run)
             end = taken + sync.warp_prefix_sum(splits)
             memory.store_if(request <= requests, address(mFirsts, request), end - splits)
             for split in cutlass.range(end - splits, end):

@@ -59,7 +59,7 @@ class SparseMla:
 
     def own_work(self, picks: Int32, groups: Int32) -> Work:
         index, split, _ = cute.arch.block_idx()
-        row, tiles = ptx.divide(index, groups), ptx.divide(picks + (TILE - 1), TILE)
+        row, tiles = ptx.divide(index, groups), ptx.ceil_divide(picks, TILE)
         first_tile, count = roles.split_tiles(tiles, split, cute.arch.grid_dim()[1])
         return Work(row, (index - row * groups) * self.block.heads, first_tile, count)
 

@@ -41,7 +41,7 @@ def tile_count(batch: Batch, request: Int32) -> Int32:
     last = batch.mLengths.shape[0] - 1
     lengths = [row_length(batch.mLengths, cutlass.min(request, last), j, batch.next_n) for j in range(batch.next_n)]
     length = cutlass.min(ptx.tree(cutlass.max, lengths), batch.capacity)
-    tiles = ptx.divide(length + (TILE - 1), TILE)
+    tiles = ptx.ceil_divide(length, TILE)
     if batch.mStarts is not None:
         tiles = cutlass.max(tiles - skipped_tiles(batch, cutlass.min(request, last)), 0)
     return ptx.where(request <= last, tiles, 0)
