@@ -1,8 +1,8 @@
-"""SGLang's DSA attention backend, with the plugin's kernels in decode, target verify and both draft phases.
+"""SGLang's DSA attention backend, with the plugin's kernels in prefill, decode, target verify and both draft phases.
 
 Stock still calls the KV writer and turns picks into slots. Its FA3 route then passes on Q's two parts and the cache
 untouched, whatever the cache's format, and needs no FlashMLA metadata. So the plugin's attention sits on that route.
-Prefill takes it too, on a GPU where stock's prefill kernel does not run.
+A prefill short enough for stock's dense attention never reaches it.
 """
 
 from collections.abc import Iterator
@@ -50,7 +50,9 @@ class PluginBackend(DeepseekSparseAttnBackend):
 
     def get_indexer_metadata(self, layer_id: int, forward_batch: Any) -> Any:
         metadata = super().get_indexer_metadata(layer_id, forward_batch)
-        return PluginIndexerMetadata(**vars(metadata), selector=self._selector) if self._selector else metadata
+        if self._selector and (self.takeover.selects_in_prefill or is_decode_phase(forward_batch.forward_mode)):
+            return PluginIndexerMetadata(**vars(metadata), selector=self._selector)
+        return metadata
 
     def forward_decode(
         self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, *args: Any, **kwargs: Any
@@ -93,8 +95,7 @@ class PluginBackend(DeepseekSparseAttnBackend):
     @contextmanager
     def _attention_route(self, mode: Any, rows: int) -> Iterator[None]:
         default_route = self.dsa_decode_impl
-        ours = self.takeover.attends if is_decode_phase(mode) else self.takeover.attends_in_prefill
-        if ours and rows not in self.takeover.stock_attention_rows:
+        if self.takeover.attends_at(rows) if is_decode_phase(mode) else self.takeover.attends_in_prefill:
             self.dsa_decode_impl, self._on_plugin_route = _PLUGIN_ROUTE, True
         try:
             yield

@@ -38,6 +38,12 @@ _PROLOGUE_SEAMS = {
     f"{_MLA}._split_q_nope_pe": "self q latent_cache",
     f"{_MLA}.prepare_mla_qkv": "self positions q q_pe k k_pe forward_batch",
 }
+_RAGGED = f"{_OLD_INDEXER}._get_topk_ragged"
+# As in SGLang 1.0, and in 0.5.23.
+_RAGGED_PARAMETERS = (
+    "self forward_batch layer_id q_fp8 weights metadata topk_result x",
+    "self enable_dual_stream forward_batch layer_id q_fp8 weights metadata topk_result",
+)
 INDEXER_CLASS = "sglang.srt.layers.attention.dsa.dsa_fp4_indexer.dsa_indexer_cls"
 ATTACH_STORAGE = "sglang.srt.managers.scheduler.Scheduler.attach_hicache_storage_wrapped"
 _KEY_STORE = "self forward_batch pool layer_id key act_quant out_cache_loc"
@@ -45,7 +51,6 @@ _MXFP4_SEAMS = {
     INDEXER_CLASS: "",
     ATTACH_STORAGE: "self recv_req",
     f"{_INDEXER}._can_use_dsa_indexer_fusion": "self config is_neox_style",
-    f"{_INDEXER}._get_topk_ragged": "self forward_batch layer_id q_fp8 weights metadata topk_result x",
     f"{_INDEXER}._write_index_k_cache": _KEY_STORE,
     "sglang.srt.layers.attention.dsa.dsa_fp4_indexer.Fp4Indexer._write_index_k_cache": _KEY_STORE,
 }
@@ -68,8 +73,13 @@ def why_no_prologue() -> str | None:
     return _changed(_PROLOGUE_SEAMS)
 
 
+def why_no_prefill_selection() -> str | None:
+    reasons = [_changed({_RAGGED: parameters}) for parameters in _RAGGED_PARAMETERS]
+    return reasons[0] if all(reasons) else None
+
+
 def why_no_mxfp4() -> str | None:
-    return _changed(_MXFP4_SEAMS)
+    return _changed(_MXFP4_SEAMS) or why_no_prefill_selection()
 
 
 def why_no_sharding() -> str | None:

@@ -92,6 +92,27 @@ class PluginIndexer(Indexer):
             return super()._get_topk_paged(forward_batch, layer_id, q_fp8, weights, metadata)
         return metadata.selector.select(metadata, q_fp8, weights, self._key_pages(layer_id), self.index_topk)
 
+    def _get_topk_ragged(self, *args: Any, **kwargs: Any) -> Any:
+        # Only a signature that start-up has checked comes with the plugin's metadata.
+        if not any(isinstance(argument, PluginIndexerMetadata) for argument in (*args, *kwargs.values())):
+            return super()._get_topk_ragged(*args, **kwargs)
+        # SGLang 0.5.23 puts a flag for its second stream first.
+        return self._select_in_prefill(*(args[1:] if isinstance(args[0], bool) else args), **kwargs)
+
+    def _select_in_prefill(
+        self,
+        forward_batch: Any,
+        layer_id: int,
+        q_fp8: torch.Tensor,
+        weights: torch.Tensor,
+        metadata: PluginIndexerMetadata,
+        topk_result: torch.Tensor | None = None,
+        x: Any = None,
+    ) -> torch.Tensor:
+        """A prefill graph passes `topk_result`, which it reads in place."""
+        key_pages = self._key_pages(layer_id)
+        return metadata.selector.select_in_prefill(metadata, q_fp8, weights, key_pages, self.index_topk, topk_result)
+
     def _key_pages(self, layer_id: int) -> Any:
         # Fetched on every call: the pool's getter waits for HiCache to load the layer.
         return self._get_index_k_read_buffer(get_token_to_kv_pool(), layer_id)

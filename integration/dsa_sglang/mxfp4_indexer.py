@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from sglang.srt.layers.attention.dsa.dsa_fp4_indexer import Fp4Indexer
 
 from dsa_sglang.indexer import PluginIndexer
@@ -20,17 +19,3 @@ class Mxfp4Indexer(PluginIndexer):
     def _can_use_dsa_indexer_fusion(self, config: Any, is_neox_style: bool) -> bool:
         """The fused kernels write FP8 keys."""
         return False
-
-    def _get_topk_ragged(
-        self,
-        forward_batch: Any,
-        layer_id: int,
-        q_fp8: torch.Tensor,
-        weights: torch.Tensor,
-        metadata: Any,
-        topk_result: torch.Tensor | None = None,
-        x: Any = None,
-    ) -> Any:
-        """A prefill graph passes `topk_result`, which it reads in place."""
-        key_pages = self._key_pages(layer_id)
-        return metadata.selector.select_in_prefill(metadata, q_fp8, weights, key_pages, self.index_topk, topk_result)

@@ -70,7 +70,10 @@ class TokenSelector:
         k: int,
         picks: torch.Tensor | None,
     ) -> torch.Tensor:
-        """Likewise, where each request has its own number of rows. `picks`, if given, is filled in place."""
+        """Likewise, where each request has its own number of rows. `picks`, if given, is filled in place.
+
+        The chunks follow the table's width. SGLang cuts it to the longest request, for a prefill graph too.
+        """
         batch = metadata.attn_metadata
         return self._select(
             metadata,

@@ -10,7 +10,7 @@ from dsa_plugin import plan as planning
 from dsa_plugin.backends import Caveat, objection
 from dsa_plugin.config import DSAConfig
 from dsa_plugin.plan import Faults, ModelShape, Plan
-from dsa_sglang import allow_list, flags, gpu, sm100_logits
+from dsa_sglang import allow_list, flags, gpu, prefill, sm100_logits
 from dsa_sglang.takeover import ATTENTION_FIELDS, SELECTION_FIELDS, Takeover, requests
 
 _REFERENCE = "torch"
@@ -26,15 +26,16 @@ class Stages:
 
     @property
     def shape(self) -> ModelShape:
-        return ModelShape(
+        shape = ModelShape(
             index_heads=self.model_config.hf_config.index_n_heads,
             heads=self.model_config.num_attention_heads // get_parallel().attn_tp_size,
             top_k=self.model_config.hf_config.index_topk,
             kv_format=self.kv_format,
             next_ns=tuple(sorted({1, get_spec().speculative_num_draft_tokens or 1})),
             page_size=allow_list.PAGE_SIZE,
-            prefill=self.config.index_format != "fp8",
         )
+        asked = self.config.logits_backend, self.config.topk_backend
+        return dataclasses.replace(shape, prefill=not prefill.why_not_selection(self.config, shape, *asked))
 
     def choose(self, why_not_selection: str | None, why_not_attention: str | None) -> Takeover:
         """Before the self-check. The arguments are the allow-list's verdicts."""

@@ -45,9 +45,10 @@ class Takeover:
     projections: str | Stock = _WITH_ITS_STAGE
     # Row counts at which stock's attention kernel is the faster one.
     stock_attention_rows: frozenset[int] = frozenset()
-    # Stock reads only FP8 keys, so with any other format the plugin selects in prefill too.
     index_format: str = "fp8"
-    attends_in_prefill: bool = False
+    # Why stock keeps, in prefill, a stage that is the plugin's in the other phases.
+    why_not_prefill_selection: str | None = None
+    why_not_prefill_attention: str | None = None
     # Part of what ranks agree on: one that gathered picks alone would hang.
     shards_rows: bool = False
     # Backends that failed their self-check, and how.
@@ -79,6 +80,18 @@ class Takeover:
     def attends(self) -> bool:
         return not isinstance(self.attention, Stock)
 
+    @property
+    def selects_in_prefill(self) -> bool:
+        return self.selects and not self.why_not_prefill_selection
+
+    @property
+    def attends_in_prefill(self) -> bool:
+        return self.attends and not self.why_not_prefill_attention
+
+    def attends_at(self, rows: int) -> bool:
+        """In decode, verify and draft."""
+        return self.attends and rows not in self.stock_attention_rows
+
     def require(self, config: DSAConfig) -> None:
         """Stops the process if `config` sets anything for a stage that stays on stock."""
         for kernel, fields in ((self.logits, SELECTION_FIELDS), (self.attention, ATTENTION_FIELDS)):
@@ -103,14 +116,9 @@ class Takeover:
         )
 
     def _prefill(self) -> str:
-        attention = (
-            f"{self.attention} (stock's kernel does not run on this GPU)" if self.attends_in_prefill else "stock"
-        )
-        if self.index_format != "fp8":
-            return f"logits={self.logits}, top-k={self.topk}, attention={attention}; index format={self.index_format}"
-        if self.attends_in_prefill:
-            return f"logits=stock, top-k=stock, attention={attention}"
-        return str(Stock("the plugin has no prefill kernels"))
+        prefill = self.leaving(self.why_not_prefill_selection, self.why_not_prefill_attention)
+        keys = "" if self.index_format == "fp8" else f"; index format={self.index_format}"
+        return f"logits={prefill.logits}, top-k={prefill.topk}, attention={prefill.attention}{keys}"
 
     def _failures(self) -> str:
         return "".join(f"; {failure}" for failure in self.passed_over)

@@ -25,7 +25,9 @@ def register():
 
 
 def _select_lowest_scores(select_tokens, q, kv_cache, weights, *args, **kwargs):
-    return select_tokens(q, kv_cache, -weights, *args, **kwargs)
+    """Prefill is spoiled only after the first flush, so the requests before it show what decode's picks alone do."""
+    spoiled = "query_starts" not in kwargs or os.path.exists(os.environ["PROBE_FILE"])
+    return select_tokens(q, kv_cache, -weights if spoiled else weights, *args, **kwargs)
 
 
 @functools.cache

@@ -1,6 +1,12 @@
 """The servers that the GPU tests start, the requests that each one answers, and what is kept of the answers."""
 
+import contextlib
+import functools
+import gzip
+import json
 import os
+import tempfile
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -28,7 +34,12 @@ KERNEL_FLAGS = {
 # No two share a position, which is how the probe tells their draft outputs apart.
 PROMPTS = [random_prompt(length, seed=length) for length in (300, 2010, 3060, 4990, 7150)]
 NEW_TOKENS = [72, 96, 80, 88, 104]
+# A second turn of the third request. Its prefill is past the top-k size from the first row, so stock takes no shortcut.
+FIRST_TURN, SECOND_TURN = PROMPTS[2], random_prompt(128, seed=0)
+# Decoding these takes the context across the top-k size.
+GROWING_PROMPT, GROWTH = random_prompt(2000, seed=2000), 200
 PROBED_TOKENS = list(range(0, VOCABULARY, 64))
+_LOGPROBS = {"return_logprob": True, "token_ids_logprob": PROBED_TOKENS}
 
 _FLAGS = f"""--context-length {CONTEXT} --max-total-tokens {4 * CONTEXT} --max-running-requests 6
     --mem-fraction-static 0.95 --chunked-prefill-size 2048 --cuda-graph-bs-decode 2 6"""
@@ -56,16 +67,35 @@ class Run:
         return replace(self, kernels="stock" if stock_serves else "reference", graphs=True)
 
     @property
+    def prefill_graph(self):
+        """They are slow to capture, so only the plainest servers have one."""
+        return self.graphs and self.stock_fusion and not self.steps
+
+    @property
+    def profiled(self):
+        return self.graphs and self.kernels not in ("reference", "wrong_picks")
+
+    @property
+    def decodes_a_prompt(self):
+        return self.graphs and self.kernels in ("plugin", "cute_logits")
+
+    @property
     def flags(self):
         flags = [_FLAGS, KERNEL_FLAGS[self.kernels], f"--kv-cache-dtype {self.kv}", *mtp_flags(self.steps)]
         if self.index_format != "fp8":
             flags += [f"--dsa-plugin-index-format {self.index_format}"]
         if not self.graphs:
             flags += ["--disable-decode-cuda-graph"]
-        # Prefill graphs are slow to capture, so only the plainest servers have them.
-        plain = self.graphs and self.stock_fusion and not self.steps
-        flags += ["--cuda-graph-bs-prefill 2048" if plain else "--disable-prefill-cuda-graph"]
+        if self.kernels == "reference":  # Its attention is too slow for whole prompts.
+            flags += [f"--dsa-prefill-backend {'flashmla_kv' if self.kv == 'fp8_e4m3' else 'flashmla_sparse'}"]
+        flags += ["--cuda-graph-bs-prefill 2048" if self.prefill_graph else "--disable-prefill-cuda-graph"]
         return " ".join(flags).split()
+
+
+@dataclass
+class Prefill:
+    logprobs: torch.Tensor  # `[scored tokens, probed tokens]`
+    cached_tokens: int
 
 
 @dataclass
@@ -78,6 +108,10 @@ class Outcome:
     draft_outputs: torch.Tensor
     first_layer_caches: list[torch.Tensor]
     graph_kernels: list[list[str]]
+    second_turn: Prefill
+    # Of the second turn. Decode is in graphs, and a prefill graph stops for the indexer and for attention.
+    kernels_outside_graphs: list[str]
+    decoded_and_prefilled: tuple[torch.Tensor, Prefill] | None
 
 
 def install_probe(folder):
@@ -100,25 +134,31 @@ def serve(run, folder):
     }
     with Server(folder / run.model, folder / f"{run}.log", run.flags, variables) as server:
         server.wait_until_ready()
-        replies = server.generate(PROMPTS, NEW_TOKENS, return_logprob=True, token_ids_logprob=PROBED_TOKENS)
+        replies = server.generate(PROMPTS, NEW_TOKENS, **_LOGPROBS)
         details = [reply["meta_info"] for reply in replies]
         draft_outputs = _flush(server, probe_file)["drafts"]
         caches = first_layer_caches(server, probe_file) if run.graphs else []
-        replays = []
-        if run.graphs and run.kernels not in ("reference", "wrong_picks"):
-            replays = server.profile_graphs(lambda: server.generate(PROMPTS[2:3], [12]))
+        replays, launches = [], []
+        first_turn = functools.partial(server.generate, [FIRST_TURN], [12])
+        if run.profiled:
+            replays = server.profile_graphs(first_turn)
+        else:
+            first_turn()
+        with _profile(server, launches) if run.profiled else contextlib.nullcontext():
+            second_turn = _prefill(server, FIRST_TURN, SECOND_TURN)
+        decoded_and_prefilled = _decode_and_prefill(server, probe_file) if run.decodes_a_prompt else None
         return Outcome(
             log=server.log.read_text(errors="replace"),
             listening_on=_listening_addresses(server.process.pid),
             tokens=[reply["output_ids"] for reply in replies],
-            logprobs=[
-                torch.tensor([[entry[0] for entry in step] for step in detail["output_token_ids_logprobs"]])
-                for detail in details
-            ],
+            logprobs=[_values(detail["output_token_ids_logprobs"]) for detail in details],
             accepted_drafts=[detail.get("spec_correct_drafts_histogram") for detail in details],
             draft_outputs=draft_outputs,
             first_layer_caches=caches,
             graph_kernels=[[event.name for event in replay] for replay in replays],
+            second_turn=second_turn,
+            kernels_outside_graphs=[names[0] for names in launches if len(names) == 1],
+            decoded_and_prefilled=decoded_and_prefilled,
         )
 
 
@@ -126,6 +166,39 @@ def first_layer_caches(server, probe_file):
     """Call after a flush. One request runs alone, so that every server's GEMMs have the same shapes and roundings."""
     server.generate([PROMPTS[0][: COMPARED_TOKENS - 32]], [40])
     return _flush(server, probe_file)["caches"]
+
+
+def _values(steps):
+    return torch.tensor([[entry[0] for entry in step] for step in steps])
+
+
+def _prefill(server, prompt, scored):
+    """The distributions from which each of `scored` follows, in one request. SGLang gives its first token none."""
+    options = _LOGPROBS | {"logprob_start_len": len(prompt) - 1}
+    detail = server.generate([prompt + scored], [1], **options)[0]["meta_info"]
+    return Prefill(_values(detail["input_token_ids_logprobs"][-len(scored) :]), detail["cached_tokens"])
+
+
+def _decode_and_prefill(server, probe_file):
+    (reply,) = server.generate([GROWING_PROMPT], [GROWTH], **_LOGPROBS)
+    _flush(server, probe_file)
+    decoded = _values(reply["meta_info"]["output_token_ids_logprobs"])
+    return decoded, _prefill(server, GROWING_PROMPT, reply["output_ids"])
+
+
+@contextlib.contextmanager
+def _profile(server, launches):
+    """Adds the kernel names of each launch to `launches`. Only a graph's launch has several."""
+    by_launch = defaultdict(list)
+    with tempfile.TemporaryDirectory() as folder:
+        server.post("/start_profile", output_dir=folder, activities=["GPU"], with_stack=False)
+        yield
+        server.post("/stop_profile")
+        with gzip.open(min(Path(folder).rglob("*.json.gz"))) as trace:
+            for event in json.load(trace)["traceEvents"]:
+                if event.get("cat") == "kernel":
+                    by_launch[event["args"]["correlation"]].append(event["name"])
+    launches += by_launch.values()
 
 
 def _flush(server, probe_file):

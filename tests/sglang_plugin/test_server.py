@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 from server_probe import DRAFT_PHASES
-from server_runs import NEW_TOKENS, PROMPTS, Run, install_probe, serve
+from server_runs import FIRST_TURN, GROWTH, NEW_TOKENS, PROMPTS, Run, install_probe, serve
 
 from e2e.stand_in import STAND_INS, misleads_draft, successor
 
@@ -52,6 +52,11 @@ STOCK_KERNELS = {
     "logits": r"sm90_fp8_paged_mqa_logits",
     "top-k": r"\btopk_\w*(cluster|main)_kernel",
     "attention": r"flash_fwd",
+}
+STOCK_PREFILL_KERNELS = {
+    "logits": r"fp8_mqa_logits",
+    "top-k": r"\btopk_(packed|ragged|transform)",
+    "attention": r"flash_fwd|sparse_attn_fwd",
 }
 OUR_WRITERS = {"index": "dsa_prepare_index", "KV": "dsa_store_fp8_kv"}
 STOCK_WRITERS = {"index": "fast_hadamard|fused_store_indexer|_act_quant", "KV": "_quantize_k_cache"}
@@ -123,6 +128,16 @@ def our_writers(run):
     return {writer for writer, ours in wanted.items() if ours}
 
 
+def second_turn_difference(outcome_of, run):
+    difference = rms(outcome_of(run).second_turn.logprobs - outcome_of(run.baseline).second_turn.logprobs)
+    print(f"{run} second turn: {difference:.3f}")
+    return difference
+
+
+def our_prefill_stages(run):
+    return {"attention"} if run.kernels == "deep_gemm" else set(OUR_KERNELS)
+
+
 def graph_phase(kernels):
     """Each run of the MTP layer starts with one `eh_norm` kernel."""
     return {0: "target", 1: "draft extend"}.get(sum("eh_norm" in name for name in kernels), "draft decode")
@@ -138,7 +153,8 @@ def test_start_up_line(outcome_of, run):
     (line,) = re.findall(r"dsa-plugin: .*", outcome_of(run).log)
     assert f"logits={logits}, top-k=cute_dsl, attention=cute_dsl;" in line
     assert set(re.findall(r"(\w+) writer=triton", line)) == our_writers(run)
-    assert "projections=overlapped; prefill: stock" in line
+    prefill = line.partition("projections=overlapped; prefill: ")[2]
+    assert set(re.findall(r"([\w-]+)=cute_dsl", prefill)) == our_prefill_stages(run)
     assert ("dsa-plugin: " in outcome_of(run.baseline).log) == (run.baseline.kernels == "reference")
 
 
@@ -147,7 +163,8 @@ def test_opt_in_kernels_pass_their_check_and_run_in_the_graphs(outcome_of, run):
     backend = "triton" if run.kernels == "triton" else "cute_dsl"
     (line,) = re.findall(r"dsa-plugin: .*", outcome_of(run).log)
     assert f"logits={backend}, top-k={backend}, attention={backend};" in line
-    assert line.endswith("index format=mxfp4" if run in MXFP4_RUNS else "no prefill kernels)")
+    keys = "; index format=mxfp4" if run in MXFP4_RUNS else ""
+    assert line.endswith(f"prefill: logits={backend}, top-k={backend}, attention={backend}{keys}")
     kernels = [name for replay in outcome_of(run).graph_kernels for name in replay]
     assert (stages_in(kernels, OUR_KERNELS), stages_in(kernels, STOCK_KERNELS)) == (set(OUR_KERNELS), set())
 
@@ -198,6 +215,7 @@ def test_wrong_picks_exceed_the_tolerances(outcome_of, run):
     drafts = torch.stack([draft_differences(outcome_of, run, phase) for phase in DRAFT_PHASES])
     assert (logprobs[long] > LOGPROB_TOLERANCE).all()
     assert (drafts[:, long] > DRAFT_TOLERANCE).all()
+    assert second_turn_difference(outcome_of, run) > LOGPROB_TOLERANCE
 
 
 @each(MTP_RUNS)
@@ -215,7 +233,7 @@ def test_acceptance_lengths_are_mixed_and_cross_pages(outcome_of, run):
 
 @each(GRAPH_RUNS)
 def test_the_graphs_hold_our_kernels(outcome_of, run):
-    # The prompt's prefill graph, if there is one, has no attention in it.
+    # A prefill graph's pieces lie between the indexer and attention, and hold neither.
     replays = [kernels for kernels in outcome_of(run).graph_kernels if stages_in(kernels, OUR_KERNELS)]
     assert {graph_phase(kernels) for kernels in replays} == {"target", *(DRAFT_PHASES if run.steps else ())}
     from_stock = {"logits"} if run.kernels == "deep_gemm" else set()
@@ -229,6 +247,34 @@ def test_the_graphs_hold_our_kernels(outcome_of, run):
     if run.baseline.kernels == "stock":
         stock = [name for kernels in outcome_of(run.baseline).graph_kernels for name in kernels]
         assert (stages_in(stock, STOCK_KERNELS), stages_in(stock, OUR_KERNELS)) == (set(STOCK_KERNELS), set())
+
+
+@each(GRAPH_RUNS + OPT_IN_RUNS)
+def test_prefill_runs_our_kernels(outcome_of, run):
+    kernels, ours = outcome_of(run).kernels_outside_graphs, our_prefill_stages(run)
+    assert stages_in(kernels, OUR_KERNELS) == ours
+    assert stages_in(kernels, STOCK_PREFILL_KERNELS) == set(OUR_KERNELS) - ours
+    if run.baseline.kernels == "stock":
+        stock = outcome_of(run.baseline).kernels_outside_graphs
+        assert (stages_in(stock, STOCK_PREFILL_KERNELS), stages_in(stock, OUR_KERNELS)) == (set(OUR_KERNELS), set())
+
+
+@each(PLUGIN_RUNS + OPT_IN_RUNS)
+def test_a_prefill_after_a_prefix_hit_agrees(outcome_of, run):
+    cached = outcome_of(run).second_turn.cached_tokens
+    assert cached == len(FIRST_TURN) // 64 * 64
+    (in_graph,) = re.findall(rf"Prefill batch.*#cached-token: {cached},.*cuda graph: (\w+)", outcome_of(run).log)
+    assert in_graph == str(run.prefill_graph)
+    assert second_turn_difference(outcome_of, run) < LOGPROB_TOLERANCE
+
+
+@each([run for run in PLUGIN_RUNS + OPT_IN_RUNS if run.decodes_a_prompt])
+def test_a_prompt_prefilled_at_once_agrees_with_one_reached_by_decoding(outcome_of, run):
+    decoded, prefilled = outcome_of(run).decoded_and_prefilled
+    assert (len(decoded), prefilled.cached_tokens) == (GROWTH, 0)
+    difference = rms(decoded - prefilled.logprobs)
+    print(f"{run} prefilled against decoded: {difference:.3f}")
+    assert difference < LOGPROB_TOLERANCE
 
 
 @each(PLUGIN_RUNS[:1])

@@ -8,6 +8,7 @@ import pytest
 import torch
 from rank import Rank
 
+import dsa_plugin
 from dsa_plugin import plan, self_check
 from dsa_plugin.logits import schedule
 from dsa_sglang import takeover
@@ -29,6 +30,17 @@ def start(tmp_path):
 def start_up_lines(caplog):
     caplog.set_level(logging.INFO, logger="dsa_plugin")
     return lambda: [record.getMessage() for record in caplog.records if record.name == "dsa_plugin"]
+
+
+@pytest.fixture
+def calls():
+    """Spies on the library's calls, which still run."""
+    spies = mock.Mock()
+    names = "paged_mqa_schedule", "select_tokens", "sparse_mla"
+    for name in names:
+        getattr(spies, name).side_effect = getattr(dsa_plugin, name)
+    with mock.patch.multiple(dsa_plugin, **{name: getattr(spies, name) for name in names}):
+        yield spies
 
 
 @pytest.fixture

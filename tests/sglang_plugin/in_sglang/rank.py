@@ -1,5 +1,6 @@
 """One scheduler rank on the CPU: SGLang's real arguments, pools, backends and indexer, without the model's weights."""
 
+import os
 import pkgutil
 from unittest import mock
 
@@ -22,10 +23,16 @@ REQUESTS = 8
 TOP_K = 128
 FP8 = "--kv-cache-dtype fp8_e4m3"
 MXFP4 = "--dsa-plugin-index-format mxfp4"
+VERSION = os.environ["SGLANG_VERSION_UNDER_TEST"]
+INDEX_FORMAT_FLAGS = [""] if VERSION == "0.5.23" else ["", MXFP4]
 
 
 def mtp(steps):
     return " ".join(mtp_flags(steps))
+
+
+def stock_class(ours):
+    return type(ours).__base__
 
 
 def parse(folder, flags="", model=DEEPSEEK_V32, **checkpoint):

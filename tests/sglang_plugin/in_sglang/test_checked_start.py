@@ -117,6 +117,20 @@ def test_the_check_ignores_the_defaults_under_which_sglang_builds_a_model(workin
     assert (set(chosen.backends.values()), faults) == ({"cute_dsl"}, {})
 
 
+def test_the_check_runs_the_logits_kernel_that_prefill_needs(start, working_kernels):
+    def rows_a_group():
+        return {call.args[1].q.shape[1] for call in logits.run.call_args_list}
+
+    rank = start(FP8)
+    backend, checked = rank.target_backend(), rows_a_group()
+    logits.run.reset_mock()
+    step = Traffic(rank).step(ForwardMode.EXTEND, {0: 300, 3: 70}, [21, 1])
+    backend.init_forward_metadata(step.batch)
+    step.check(backend)
+    assert rows_a_group()
+    assert rows_a_group() <= checked
+
+
 def test_a_stage_left_to_stock_is_not_checked(start, working_kernels):
     start("--dsa-decode-backend fa3").target_backend()
     assert topk.run.called

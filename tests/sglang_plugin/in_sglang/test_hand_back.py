@@ -18,7 +18,7 @@ from e2e.stand_in import DEEPSEEK_V32, GLM_5
 
 ON_PLUGIN = re.compile(
     "dsa-plugin: decode, verify and draft: logits=torch, top-k=torch, attention=torch; "
-    r"index writer=.+, KV writer=.+, projections=.+; prefill: stock \(the plugin has no prefill kernels\)"
+    "index writer=.+, KV writer=.+, projections=.+; prefill: logits=torch, top-k=torch, attention=torch"
 )
 ASK_FOR_LOGITS = "--dsa-plugin-logits-backend torch"
 ASK_FOR_ATTENTION = "--dsa-plugin-attention-backend torch"
@@ -66,7 +66,7 @@ def test_target_and_draft_are_taken_over_with_one_line(start, start_up_lines, mo
     (line,) = start_up_lines()
     assert ON_PLUGIN.fullmatch(line)
     heads = model.config["index_n_heads"], model.config["num_attention_heads"]
-    shape = plan.ModelShape(*heads, top_k=128, kv_format="fp8" if kv else "bf16", next_ns=(1, 4))
+    shape = plan.ModelShape(*heads, top_k=128, kv_format="fp8" if kv else "bf16", next_ns=(1, 4), prefill=True)
     assert [call.args[0].shape for call in load_kernels.call_args_list] == [shape] * 4
 
 
@@ -256,9 +256,9 @@ def test_the_defaults_on_a_hopper(start, start_up_lines, decide_for_gpu, sglang_
     with mock.patch("dsa_sglang.preflight.process_model_config") as preflight:
         backend = decide_for_gpu(start(f"{FP8} {mtp(3)}"))
     assert not preflight.called
-    shape = plan.ModelShape(64, 16, top_k=128, next_ns=(1, 4))
-    assert backend._plan == plan.Plan(shape, "cute_dsl", "cute_dsl", "cute_dsl", use_pdl=True, max_native_next_n=8)
-    assert (backend.dsa_prefill_impl, backend.dsa_decode_impl) == ("flashmla_kv", "fa3")
+    shape = plan.ModelShape(64, 16, top_k=128, next_ns=(1, 4), prefill=True)
+    assert backend._plan == plan.Plan(shape, *["cute_dsl"] * 3, use_pdl=True, max_native_next_n=8, prefill_next_n=8)
+    assert (backend.dsa_prefill_impl, backend.dsa_decode_impl) == ("fa3", "fa3")
     (line,) = start_up_lines()
     assert ("index writer=triton, KV writer=triton" in line) == (sglang_version == "1.0.1")
 

@@ -19,8 +19,7 @@ from e2e.stand_in import DEEPSEEK_V32, GLM_5
 REFUSED = "dsa-plugin: cannot serve .*index_format=mxfp4: "
 INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer"
 HADAMARD = torch.tensor(scipy.linalg.hadamard(128)) * 128**-0.5
-# A whole prompt, a later chunk, and one token after a prefix hit.
-PROMPTS, NEW_TOKENS = {5: TOP_K + 12, 2: 322, 7: 4 * PAGE + 1}, [TOP_K + 12, 67, 1]
+PROMPTS = {5: TOP_K + 12, 2: 322, 7: 4 * PAGE + 1}
 
 
 @pytest.fixture
@@ -55,17 +54,7 @@ def run_eagerly(step, backend):
 
 
 def run_as_a_prefill_graph_does(step, backend):
-    """The graph's tensors have padded rows, and it reads the picks in place."""
-    graphs = pkgutil.resolve_name("sglang.srt.layers.attention.dsa.dsa_prefill_cuda_graph")
-    inputs = [torch.cat([part, part[:3]]) for part in feed(step)]
-    picks = torch.full((len(step.rows) + 3, TOP_K), -1, dtype=torch.int32)
-    context = mock.Mock(forward_batch=step.batch, dsa_indexers=[step.rank.indexer])
-    with mock.patch.multiple(graphs, _is_cuda=True, get_tc_piecewise_forward_context=lambda: context):
-        # SGLang registers this op for CUDA alone.
-        as_cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
-        torch.ops.sglang.pcg_dsa_indexer_prefill_split.default.redispatch(as_cuda, 0, *inputs, picks)
-    assert picks[-3:].eq(-1).all()
-    return picks[:-3]
+    return step.select_in_graph(backend, *feed(step))
 
 
 if os.environ["SGLANG_VERSION_UNDER_TEST"] == "0.5.23":
@@ -84,7 +73,7 @@ else:
         decide_for_gpu(rank)
         (line,) = start_up_lines()
         assert "index writer=stock (the plugin's writes only FP8 keys), KV writer=triton" in line
-        assert line.endswith("prefill: logits=cute_dsl, top-k=cute_dsl, attention=stock; index format=mxfp4")
+        assert line.endswith("prefill: logits=cute_dsl, top-k=cute_dsl, attention=cute_dsl; index format=mxfp4")
 
     def test_the_indexer_is_unfused_and_rotates_whatever_the_checkpoint(start):
         indexer = start(MXFP4, GLM_5, index_apply_hadamard=False).indexer
@@ -114,21 +103,6 @@ else:
             with forward_context(ForwardContext(attn_backend=backend)):
                 picks = run(step, backend)
             assert torch.equal(picks, step.expected_slots())
-
-    @pytest.mark.parametrize("meaning", ["slots", "positions", "positions in the gathered KV"])
-    def test_prefill_picks_mean_what_stocks_would(start, monkeypatch, meaning):
-        monkeypatch.setenv("SGLANG_DSA_FUSE_TOPK", str(int(meaning != "positions")))
-        gathers = "gathered" in meaning
-        rank = start(f"{MXFP4} {FP8} --dsa-prefill-backend {'flashmla_sparse' if gathers else 'fa3'}")
-        backend, step = (
-            rank.target_backend(),
-            Traffic(rank).step(ForwardMode.EXTEND, PROMPTS, NEW_TOKENS, padded_rows=2),
-        )
-        backend.init_forward_metadata(step.batch)
-        expected = step.expected_slots() if meaning == "slots" else step.expected_positions()
-        if gathers:
-            expected = step.expected_gathered_positions()
-        assert torch.equal(step.select(backend), torch.nn.functional.pad(expected, (0, 0, 0, 2), value=-1))
 
     @pytest.mark.parametrize("mode", ["DECODE", "TARGET_VERIFY", "DRAFT_EXTEND_V2"])
     def test_graph_replay_in_each_decode_phase(start, mode):

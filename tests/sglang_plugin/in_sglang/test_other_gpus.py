@@ -54,7 +54,8 @@ def test_named_backends_take_over(start, start_up_lines, pose_as, decide_for_gpu
     backend = decide_for_gpu(start(f"{BF16} {every_stage('triton')}", model))
     (line,) = start_up_lines()
     assert "logits=triton, top-k=triton, attention=triton; index writer=stock (the GPU is not a Hopper)" in line
-    assert line.endswith("attention=triton (stock's kernel does not run on this GPU)") == (gpu != B200)
+    stock = "stock (the GPU is not a Hopper)"
+    assert line.endswith(f"prefill: logits={stock}, top-k={stock}, attention={stock if gpu == B200 else 'triton'}")
     assert backend._plan.use_pdl == (gpu >= (9, 0))
 
 

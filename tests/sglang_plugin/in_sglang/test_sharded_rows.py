@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from rank import FP8, MXFP4, TOP_K, mtp
+from rank import FP8, INDEX_FORMAT_FLAGS, TOP_K, mtp
 from sglang.srt.distributed import parallel_state
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_parallel
@@ -91,19 +91,18 @@ def test_eager_steps_graph_replays_and_idle_ranks(on_each_rank, start_up_lines, 
     assert on_each_rank(mtp(3) if next_n > 1 else "", work) == [[2 * next_n] * 3] * RANKS
 
 
-if os.environ["SGLANG_VERSION_UNDER_TEST"] != "0.5.23":
+@pytest.mark.parametrize("keys", INDEX_FORMAT_FLAGS)
+@pytest.mark.parametrize("kernel", ["fa3", "flashmla_sparse"])
+def test_prefill(on_each_rank, keys, kernel):
+    lengths, counts = {5: TOP_K + 12, 2: 1, 7: 400}, [70, 1, 135]
 
-    @pytest.mark.parametrize("kernel", ["fa3", "flashmla_sparse"])
-    def test_prefill_with_mxfp4_keys(on_each_rank, kernel):
-        lengths, counts = {5: TOP_K + 12, 2: 1, 7: 400}, [70, 1, 135]
+    def work(rank, traffic):
+        backend, step = rank.target_backend(), traffic.step(ForwardMode.EXTEND, lengths, counts, padded_rows=2)
+        backend.init_forward_metadata(step.batch)
+        expected = step.expected_slots() if kernel == "fa3" else step.expected_gathered_positions()
+        assert check(step, backend, expected).tolist() == [[-1] * TOP_K] * 2
 
-        def work(rank, traffic):
-            backend, step = rank.target_backend(), traffic.step(ForwardMode.EXTEND, lengths, counts, padded_rows=2)
-            backend.init_forward_metadata(step.batch)
-            expected = step.expected_slots() if kernel == "fa3" else step.expected_gathered_positions()
-            assert check(step, backend, expected).tolist() == [[-1] * TOP_K] * 2
-
-        assert on_each_rank(f"{MXFP4} --dsa-prefill-backend {kernel}", work) == [[52]] * RANKS
+    assert on_each_rank(f"{keys} --dsa-prefill-backend {kernel}", work) == [[52]] * RANKS
 
 
 def test_ranks_that_ask_stop_if_another_does_not(on_each_rank):

@@ -5,13 +5,12 @@ from unittest import mock
 
 import pytest
 import torch
-from rank import FP8, TOP_K, mtp
+from rank import FP8, TOP_K, mtp, stock_class
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from traffic import Traffic, capture, replay
 
-import dsa_plugin
 from e2e.stand_in import DEEPSEEK_V32, GLM_5
 
 DECODE, VERIFY, DRAFT_EXTEND = ForwardMode.DECODE, ForwardMode.TARGET_VERIFY, ForwardMode.DRAFT_EXTEND_V2
@@ -27,21 +26,6 @@ def backend_for(rank, mode):
 
 def speculation(next_n):
     return mtp(next_n - 1) if next_n > 1 else ""
-
-
-def stock_class(backend):
-    return type(backend).__base__
-
-
-@pytest.fixture
-def calls():
-    """Spies on the library's calls, which still run."""
-    spies = mock.Mock()
-    names = "paged_mqa_schedule", "select_tokens", "sparse_mla"
-    for name in names:
-        getattr(spies, name).side_effect = getattr(dsa_plugin, name)
-    with mock.patch.multiple(dsa_plugin, **{name: getattr(spies, name) for name in names}):
-        yield spies
 
 
 @each_phase
@@ -218,16 +202,6 @@ def test_the_index_cache_is_fetched_on_every_call(start):
     for call in (1, 2):
         step.select(backend)
         assert hicache.wait_until.call_count == call
-
-
-@pytest.mark.parametrize("kernel", ["fa3", "flashmla_sparse"])
-def test_prefill_attends_on_stock(start, calls, kernel):
-    rank = start(f"--dsa-prefill-backend {kernel}")
-    backend, step = rank.target_backend(), Traffic(rank).step(ForwardMode.EXTEND, LENGTHS, 3)
-    backend.init_forward_metadata(step.batch)
-    with mock.patch.object(stock_class(backend), f"_forward_{kernel}") as stock_kernel:
-        assert step.attend(backend, step.expected_slots()) is stock_kernel.return_value
-    assert not calls.mock_calls
 
 
 @pytest.mark.parametrize(("kv", "kernel"), [(FP8, "flashmla_kv"), ("", "fa3")], ids=["fp8", "bf16"])

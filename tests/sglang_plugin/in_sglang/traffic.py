@@ -3,8 +3,12 @@
 The expected results come from each request's own keys and values: no page table or SGLang metadata is involved.
 """
 
+import functools
+import pkgutil
+from unittest import mock
+
 import torch
-from rank import CONTEXT, PAGE, REQUESTS, TOP_K
+from rank import CONTEXT, PAGE, REQUESTS, TOP_K, VERSION
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
@@ -84,9 +88,28 @@ class Step:
     def select(self, backend, metadata=None):
         metadata = metadata or backend.get_indexer_metadata(0, self.batch)
         indexer = self.rank.indexer
-        select = indexer._get_topk_ragged if self.batch.forward_mode == ForwardMode.EXTEND else indexer._get_topk_paged
+        select = indexer._get_topk_paged
+        if self.batch.forward_mode.is_extend_without_speculative():
+            dual_stream = [False] if VERSION == "0.5.23" else []
+            select = functools.partial(indexer._get_topk_ragged, *dual_stream)
         with forward_context(ForwardContext(attn_backend=backend)):
             return select(self.batch, 0, self.index_q, self.weights, metadata)
+
+    def select_in_graph(self, backend, *indexer_inputs):
+        """As a prefill graph does: its tensors have padded rows, and it reads the picks in place."""
+        graphs = pkgutil.resolve_name("sglang.srt.layers.attention.dsa.dsa_prefill_cuda_graph")
+        inputs = [torch.cat([part, part[:3]]) for part in indexer_inputs]
+        picks = torch.full((len(self.rows) + 3, TOP_K), -1, dtype=torch.int32)
+        context = mock.Mock(forward_batch=self.batch, dsa_indexers=[self.rank.indexer])
+        with (
+            mock.patch.multiple(graphs, _is_cuda=True, get_tc_piecewise_forward_context=lambda: context),
+            forward_context(ForwardContext(attn_backend=backend)),
+        ):
+            # SGLang registers this op for CUDA alone.
+            as_cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+            torch.ops.sglang.pcg_dsa_indexer_prefill_split.default.redispatch(as_cuda, 0, *inputs, picks)
+        assert picks[-3:].eq(-1).all()
+        return picks[:-3]
 
     def attend(self, backend, picks):
         layer = RadixAttention(self.q_latent.shape[1], 576, SOFTMAX_SCALE, num_kv_heads=1, layer_id=0, v_head_dim=512)
@@ -146,7 +169,7 @@ class Step:
             seq_lens_cpu=seq_lens,
             seq_lens_sum=int(seq_lens.sum()),
         )
-        if mode in (ForwardMode.EXTEND, ForwardMode.DRAFT_EXTEND_V2):
+        if mode in (ForwardMode.EXTEND, ForwardMode.MIXED, ForwardMode.DRAFT_EXTEND_V2):
             batch.extend_seq_lens = torch.tensor(counts, dtype=torch.int32)
             batch.extend_seq_lens_cpu = batch.extend_seq_lens.tolist()
             batch.extend_prefix_lens = (seq_lens - batch.extend_seq_lens).int()
