@@ -56,6 +56,9 @@ class DSAConfig:
     shard_indexer_rows: bool = _setting(
         False, bool, "Divide the indexer's logits and top-k among the attention-TP ranks, and gather the picks."
     )
+    shadow: bool = _setting(
+        False, bool, "Run stock's selection and attention too, and log how they differ. Slow; needs CUDA graphs off."
+    )
 
     def __post_init__(self) -> None:
         faults = [

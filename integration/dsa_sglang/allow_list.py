@@ -6,11 +6,12 @@ import torch
 from sglang.srt.configs.model_config import is_deepseek_dsa
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
+from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
 from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args, get_spec
 
 from dsa_plugin.checks import MAX_CONTEXT
 from dsa_plugin.config import DSAConfig
-from dsa_sglang import compat, gpu, mxfp4
+from dsa_sglang import compat, gpu, mxfp4, stock_gaps
 from dsa_sglang.indexer import PluginIndexer
 
 PAGE_SIZE = 64
@@ -164,7 +165,19 @@ def why_not_these_arguments(config: DSAConfig, page_size: int) -> str | None:
         return "the drafts form a tree"
     if page_size != PAGE_SIZE:
         return f"pages hold {page_size} tokens"
+    if config.shadow and (reason := _why_not_shadow(config)):
+        return reason
     return _why_not_sharding() if config.shard_indexer_rows else None
+
+
+def _why_not_shadow(config: DSAConfig) -> str | None:
+    if config.index_format != "fp8":
+        return f"shadow mode needs stock to read the index keys, which are {config.index_format}"
+    if stock_gaps.exist():
+        return "shadow mode needs stock's kernels, which this GPU lacks"
+    if not cuda_graph_fully_disabled():
+        return "shadow mode needs --disable-decode-cuda-graph and --disable-prefill-cuda-graph"
+    return None
 
 
 def _why_not_sharding() -> str | None:

@@ -5,7 +5,8 @@ untouched, whatever the cache's format, and needs no FlashMLA metadata. So the p
 A prefill short enough for stock's dense attention never reaches it.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
 
 import dsa_plugin
-from dsa_sglang import ranks
+from dsa_sglang import ranks, shadow
 from dsa_sglang.flags import read_config
 from dsa_sglang.indexer import PluginIndexerMetadata, is_decode_phase
 from dsa_sglang.selector import TokenSelector
@@ -33,15 +34,20 @@ class PluginBackend(DeepseekSparseAttnBackend):
             index_heads = model_runner.model_config.hf_config.index_n_heads
             sharding = ranks.sharding() if self.takeover.shards_rows else None
             self._selector = TokenSelector(self._plan, index_heads, self.speculative_num_draft_tokens or 1, sharding)
-        if self.takeover.attends and not self.takeover.stock_attention_rows:
+        self._shadow = shadow.report() if self.takeover.shadowed else None
+        self._model = "draft" if model_runner.is_draft_worker else "target"
+        # Stock prepares metadata for the route that it finds here, so its own stays if it will ever attend.
+        if self.takeover.attends and not (self.takeover.stock_attention_rows or self._shadow):
             self.dsa_decode_impl = _PLUGIN_ROUTE
-        if self.takeover.attends_in_prefill:
+        if self.takeover.attends_in_prefill and not self._shadow:
             self.dsa_prefill_impl, self.enable_auto_select_prefill_impl = _PLUGIN_ROUTE, False
         self._on_plugin_route = False
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         super().init_forward_metadata(forward_batch)
         self._refresh_schedule(forward_batch.forward_mode)
+        if self._shadow:
+            self._shadow.begin_pass()
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         # The one refresh that reaches every draft step: above three steps, stock skips its own.
@@ -50,21 +56,17 @@ class PluginBackend(DeepseekSparseAttnBackend):
 
     def get_indexer_metadata(self, layer_id: int, forward_batch: Any) -> Any:
         metadata = super().get_indexer_metadata(layer_id, forward_batch)
-        if self._selector and (self.takeover.selects_in_prefill or is_decode_phase(forward_batch.forward_mode)):
-            return PluginIndexerMetadata(**vars(metadata), selector=self._selector)
-        return metadata
+        mode = forward_batch.forward_mode
+        if not (self._selector and (self.takeover.selects_in_prefill or is_decode_phase(mode))):
+            return metadata
+        compare = functools.partial(self._shadow.compare_picks, self._place(mode, layer_id)) if self._shadow else None
+        return PluginIndexerMetadata(**vars(metadata), selector=self._selector, compare_with_stock=compare)
 
-    def forward_decode(
-        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        with self._attention_route(forward_batch.forward_mode, len(q)):
-            return super().forward_decode(q, k, v, layer, forward_batch, *args, **kwargs)
+    def forward_decode(self, *args: Any, **kwargs: Any) -> Any:
+        return self._attend(super().forward_decode, *args, **kwargs)
 
-    def forward_extend(
-        self, q: torch.Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        with self._attention_route(forward_batch.forward_mode, len(q)):
-            return super().forward_extend(q, k, v, layer, forward_batch, *args, **kwargs)
+    def forward_extend(self, *args: Any, **kwargs: Any) -> Any:
+        return self._attend(super().forward_extend, *args, **kwargs)
 
     def _forward_fa3(self, **arguments: Any) -> Any:
         if not (self._plan and self._on_plugin_route):
@@ -92,12 +94,36 @@ class PluginBackend(DeepseekSparseAttnBackend):
         if self._selector and is_decode_phase(mode):
             self._selector.refresh_schedule(self.forward_metadata)
 
+    def _attend(
+        self,
+        forward: Callable[..., Any],
+        q: torch.Tensor,
+        k: Any,
+        v: Any,
+        layer: Any,
+        forward_batch: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        mode = forward_batch.forward_mode
+        run = functools.partial(forward, q, k, v, layer, forward_batch, *args, **kwargs)
+        if not (self.takeover.attends_at(len(q)) if is_decode_phase(mode) else self.takeover.attends_in_prefill):
+            return run()
+        with self._plugin_route():
+            output = run()
+        if self._shadow and not self.use_mha:
+            # This stores the same KV again, which changes nothing.
+            self._shadow.compare_attention(self._place(mode, layer.layer_id), kwargs["topk_indices"], output, run())
+        return output
+
     @contextmanager
-    def _attention_route(self, mode: Any, rows: int) -> Iterator[None]:
-        default_route = self.dsa_decode_impl
-        if self.takeover.attends_at(rows) if is_decode_phase(mode) else self.takeover.attends_in_prefill:
-            self.dsa_decode_impl, self._on_plugin_route = _PLUGIN_ROUTE, True
+    def _plugin_route(self) -> Iterator[None]:
+        default_routes = self.dsa_decode_impl, self.dsa_prefill_impl
+        self.dsa_decode_impl, self.dsa_prefill_impl, self._on_plugin_route = _PLUGIN_ROUTE, _PLUGIN_ROUTE, True
         try:
             yield
         finally:
-            self.dsa_decode_impl, self._on_plugin_route = default_route, False
+            (self.dsa_decode_impl, self.dsa_prefill_impl), self._on_plugin_route = default_routes, False
+
+    def _place(self, mode: Any, layer_id: int) -> shadow.Place:
+        return shadow.Place(self._model, "decode" if is_decode_phase(mode) else "prefill", layer_id)

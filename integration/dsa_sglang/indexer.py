@@ -33,6 +33,8 @@ def side_streams() -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
 @dataclass(frozen=True, kw_only=True)
 class PluginIndexerMetadata(DSAIndexerMetadata):
     selector: TokenSelector
+    # In shadow mode. It takes the plugin's picks, and then stock's.
+    compare_with_stock: Callable[[torch.Tensor, torch.Tensor], None] | None
 
 
 class PluginIndexer(Indexer):
@@ -90,14 +92,23 @@ class PluginIndexer(Indexer):
     ) -> Any:
         if not isinstance(metadata, PluginIndexerMetadata):
             return super()._get_topk_paged(forward_batch, layer_id, q_fp8, weights, metadata)
-        return metadata.selector.select(metadata, q_fp8, weights, self._key_pages(layer_id), self.index_topk)
+        picks = metadata.selector.select(metadata, q_fp8, weights, self._key_pages(layer_id), self.index_topk)
+        if metadata.compare_with_stock:
+            metadata.compare_with_stock(
+                picks, super()._get_topk_paged(forward_batch, layer_id, q_fp8, weights, metadata)
+            )
+        return picks
 
     def _get_topk_ragged(self, *args: Any, **kwargs: Any) -> Any:
         # Only a signature that start-up has checked comes with the plugin's metadata.
-        if not any(isinstance(argument, PluginIndexerMetadata) for argument in (*args, *kwargs.values())):
+        metadata = next((one for one in (*args, *kwargs.values()) if isinstance(one, PluginIndexerMetadata)), None)
+        if metadata is None:
             return super()._get_topk_ragged(*args, **kwargs)
         # SGLang 0.5.23 puts a flag for its second stream first.
-        return self._select_in_prefill(*(args[1:] if isinstance(args[0], bool) else args), **kwargs)
+        picks = self._select_in_prefill(*(args[1:] if isinstance(args[0], bool) else args), **kwargs)
+        if metadata.compare_with_stock:
+            metadata.compare_with_stock(picks, super()._get_topk_ragged(*args, **kwargs))
+        return picks
 
     def _select_in_prefill(
         self,

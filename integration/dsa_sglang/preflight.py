@@ -13,7 +13,7 @@ from dsa_sglang.takeover import ATTENTION_FIELDS, SELECTION_FIELDS, Takeover, re
 
 
 def check(config: DSAConfig) -> None:
-    if not (requests(config, SELECTION_FIELDS + ATTENTION_FIELDS) or stock_gaps.exist()):
+    if not (requests(config, SELECTION_FIELDS + ATTENTION_FIELDS) or config.shadow or stock_gaps.exist()):
         return
     model_config = process_model_config()
     if reason := allow_list.why_not_this_model(model_config):

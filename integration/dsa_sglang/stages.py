@@ -39,8 +39,14 @@ class Stages:
 
     def choose(self, why_not_selection: str | None, why_not_attention: str | None) -> Takeover:
         """Before the self-check. The arguments are the allow-list's verdicts."""
+        config = self.config
         offer = Takeover(
-            "auto", "auto", "auto", index_format=self.config.index_format, shards_rows=self.config.shard_indexer_rows
+            "auto",
+            "auto",
+            "auto",
+            index_format=config.index_format,
+            shards_rows=config.shard_indexer_rows,
+            shadowed=config.shadow,
         ).leaving(
             self._why_not_unasked(SELECTION_FIELDS) or why_not_selection,
             self._why_not_unasked(ATTENTION_FIELDS) or why_not_attention,

@@ -51,6 +51,7 @@ class Takeover:
     why_not_prefill_attention: str | None = None
     # Part of what ranks agree on: one that gathered picks alone would hang.
     shards_rows: bool = False
+    shadowed: bool = False
     # Backends that failed their self-check, and how.
     passed_over: tuple[str, ...] = ()
 
@@ -98,6 +99,8 @@ class Takeover:
             if isinstance(kernel, Stock) and (asked := requests(config, fields)):
                 reason = kernel.reason + self._failures()
                 raise SystemExit(f"dsa-plugin: cannot serve {', '.join(asked)}: {reason}")
+        if config.shadow and not self.stages:
+            raise SystemExit(f"dsa-plugin: cannot serve shadow=True: {self}")
 
     def announce(self) -> None:
         _log_once(logging.INFO if self.stages and not self.passed_over else logging.WARNING, f"dsa-plugin: {self}")
@@ -109,10 +112,11 @@ class Takeover:
         if rows := self.stock_attention_rows:
             attention += f" (stock at {len(rows)} row counts from {min(rows)} to {max(rows)}, where it is faster)"
         sharding = "; indexer rows: sharded over attention-TP ranks" if self.shards_rows else ""
+        shadow = "; shadow: stock runs beside the plugin" if self.shadowed else ""
         return (
             f"decode, verify and draft: logits={self.logits}, top-k={self.topk}, attention={attention}; "
             f"index writer={self.index_writer}, KV writer={self.kv_writer}, projections={self.projections}; "
-            f"prefill: {self._prefill()}{sharding}{self._failures()}"
+            f"prefill: {self._prefill()}{sharding}{shadow}{self._failures()}"
         )
 
     def _prefill(self) -> str:

@@ -29,6 +29,7 @@ KERNEL_FLAGS = {
     "triton": _every_stage("triton"),
     "reference": _every_stage("torch"),
     "wrong_picks": "",
+    "shadow": "--dsa-plugin-shadow",
 }
 # The second request grows past the top-k size. They end at different times, so graphs run both full and padded.
 # No two share a position, which is how the probe tells their draft outputs apart.

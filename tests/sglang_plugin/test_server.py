@@ -45,6 +45,7 @@ MXFP4_RUNS = [
 ]
 OPT_IN_RUNS = [*MXFP4_RUNS, Run("deepseek", "triton", steps=5), Run("glm", "triton", steps=5, kv="bfloat16")]
 WRONG_RUNS = [Run("deepseek", "wrong_picks", steps=5), Run("glm", "wrong_picks", steps=3)]
+SHADOW_RUN = Run("glm", "shadow", steps=3, graphs=False)
 STOCK_MTP_RUNS = [run.baseline for run in WRONG_RUNS]
 
 OUR_KERNELS = {"logits": "dsa_paged_logits", "top-k": "dsa_topk", "attention": "dsa_sparse_mla"}
@@ -275,6 +276,27 @@ def test_a_prompt_prefilled_at_once_agrees_with_one_reached_by_decoding(outcome_
     difference = rms(decoded - prefilled.logprobs)
     print(f"{run} prefilled against decoded: {difference:.3f}")
     assert difference < LOGPROB_TOLERANCE
+
+
+@each([SHADOW_RUN])
+def test_shadow_mode_finds_the_plugin_close_to_stock(outcome_of, run):
+    table = outcome_of(run).log.rpartition("dsa-plugin shadow")[2]
+    rows = [line.split() for line in re.findall(r"^ +(?:target|draft) +(?:decode|prefill) .*", table, re.MULTILINE)]
+    print(*map(" ".join, rows), sep="\n")
+    layers = {"target": range(4), "draft": [0]}
+    assert {tuple(row[:3]) for row in rows} == {
+        (model, phase, str(layer)) for model in layers for phase in ("decode", "prefill") for layer in layers[model]
+    }
+    for model, _, layer, selected, overlap, lowest, attended, error, highest in rows:
+        if model == "target" and STAND_INS["glm"].config["indexer_types"][int(layer)] == "shared":
+            assert selected == "0"
+        else:
+            assert float(overlap) > 0.99
+            assert float(lowest) > 0.95
+        assert int(attended) > 0
+        assert 0 < float(error) < 0.02, "an error of 0 would mean that one kernel ran twice"
+        assert float(highest) < 0.05
+    assert (logprob_differences(outcome_of, run) < LOGPROB_TOLERANCE).all()
 
 
 @each(PLUGIN_RUNS[:1])

@@ -43,6 +43,7 @@ def test_every_field_has_a_flag():
         ("", {}),
         ("--no-dsa-plugin", {"enabled": False}),
         ("--dsa-plugin-shard-indexer-rows", {"shard_indexer_rows": True}),
+        ("--dsa-plugin-shadow", {"shadow": True}),
         ("--dsa-plugin-logits-backend deep_gemm", {"logits_backend": "deep_gemm"}),
         ("--dsa-plugin-topk-backend torch", {"topk_backend": "torch"}),
         ("--dsa-plugin-attention-backend cute_dsl", {"attention_backend": "cute_dsl"}),
