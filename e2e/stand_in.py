@@ -8,8 +8,10 @@ log-probabilities still depend on attention. The MTP layer drafts that successor
 
 import itertools
 import json
+import math
 import random
 import zlib
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,7 +20,12 @@ from typing import Any, Self
 import torch
 from safetensors.torch import save_file
 
+from e2e import block_fp8
+
 VOCABULARY = 4096
+END_OF_SEQUENCE = 1
+LOGPROB_TOLERANCE = 0.15  # Root mean square over a request, between two correct servers.
+_KV_BYTES, _INDEX_KEY_BYTES = 656, 132
 _LAYERS = 4
 _SUCCESSOR_GAIN = 28.0  # Puts the successor's logit near 13; the others are standard normal.
 _ATTENTION_GAIN = 2.0  # An average over 2048 values is small beside the residual stream.
@@ -27,7 +34,7 @@ _COMMON = {
     "dtype": "bfloat16",
     "vocab_size": VOCABULARY,
     "bos_token_id": 0,
-    "eos_token_id": 1,
+    "eos_token_id": END_OF_SEQUENCE,
     "tie_word_embeddings": False,
     "hidden_act": "silu",
     "attention_bias": False,
@@ -64,6 +71,22 @@ class StandIn:
     def layers(self) -> int:
         return int(self.config["num_hidden_layers"])
 
+    @property
+    def weight_bytes(self) -> int:
+        shapes = self._shapes().items()
+        return sum(math.prod(shape) * (1 if self._is_fp8(name, shape) else 2) for name, shape in shapes)
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        """With FP8 KV, the MTP layer included."""
+        indexers = sum(name.endswith("indexer.wk.weight") for name in self._shapes())
+        return (self.layers + 1) * _KV_BYTES + indexers * _INDEX_KEY_BYTES
+
+    def with_weights(self, *, fp8: bool) -> Self:
+        """In FP8, they are the bf16 ones, rounded."""
+        config = {name: value for name, value in self.config.items() if name != "quantization_config"}
+        return replace(self, config=config | ({"quantization_config": block_fp8.QUANTIZATION_CONFIG} if fp8 else {}))
+
     def at_real_depth(self) -> Self:
         config = self.config | dict.fromkeys(("num_hidden_layers", "first_k_dense_replace"), self.real_layers)
         if pattern := self.config.get("indexer_types"):
@@ -79,10 +102,17 @@ class StandIn:
         self.write_config(folder)
         shapes = self._shapes()
         with ThreadPoolExecutor() as pool:
-            weights = dict(zip(shapes, pool.map(self._random_weight, shapes, shapes.values()), strict=True))
+            weights = dict(itertools.chain.from_iterable(pool.map(self._entries, shapes, shapes.values())))
         _plant_successors(weights, self.layers)
         save_file(weights, folder / "model.safetensors")
         return folder
+
+    def _is_fp8(self, name: str, shape: tuple[int, ...]) -> bool:
+        return "quantization_config" in self.config and block_fp8.is_quantized(name, shape)
+
+    def _entries(self, name: str, shape: tuple[int, ...]) -> Iterable[tuple[str, torch.Tensor]]:
+        weight = self._random_weight(name, shape)
+        return (block_fp8.quantize(name, weight) if self._is_fp8(name, shape) else {name: weight}).items()
 
     def _random_weight(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         if len(shape) == 1:
@@ -153,6 +183,11 @@ class StandIn:
 def successor(token: int) -> int:
     """The greedy token after `token`. One cycle runs through the whole vocabulary."""
     return (1229 * token + 351) % VOCABULARY
+
+
+def continuation(prompt: list[int], count: int) -> list[int]:
+    """The greedy reply."""
+    return list(itertools.accumulate(range(count), lambda token, _: successor(token), initial=prompt[-1]))[1:]
 
 
 def random_prompt(length: int, seed: int) -> list[int]:
