@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import os
+import re
 import secrets
 import signal
 import socket
@@ -61,6 +62,7 @@ class Server:
         self._session = requests.Session()
         self._session.trust_env = False  # No proxy.
         self._session.headers["Authorization"] = f"Bearer {self.admin_key}"
+        self._session.headers["Connection"] = "close"  # The server may close an idle one just as it is reused.
         command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model)]
         command += [] if chat else ["--skip-tokenizer-init"]
         command += ["--host", _HOST, "--port", str(port), "--nccl-port", str(_free_port())]
@@ -88,17 +90,38 @@ class Server:
         self._session.close()
         self._folder.cleanup()
 
-    def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + self._timeout
+    def lifeline(self) -> subprocess.Popen[bytes]:
+        """Kills the server when its input closes, which happens even if this process gets SIGKILL."""
+        command = ["sh", "-c", "read line; kill -s KILL 0"]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, process_group=self.process.pid)
+
+    def wait_until_ready(self, timeout: float | None = None) -> None:
+        timeout = timeout or self._timeout
+        deadline = time.monotonic() + timeout
         while b"ready to roll" not in self.log.read_bytes():
             if self.process.poll() is not None:
                 raise RuntimeError(f"the server exited with status {self.process.returncode}: see {self.log}")
             if time.monotonic() > deadline:
-                raise TimeoutError(f"the server was not ready after {self._timeout} s: see {self.log}")
+                raise TimeoutError(f"the server was not ready after {timeout} s: see {self.log}")
             time.sleep(0.2)
 
+    def start_up_line(self) -> str:
+        """Fails unless the plugin serves: stock could otherwise be compared with itself."""
+        lines = re.findall(r"dsa-plugin: (.*)", self.log.read_text(errors="replace"))
+        for line in lines:
+            if "attention=" in line:
+                return str(line)
+        reason = lines[0] if lines else "SGLang did not load it"
+        raise RuntimeError(f"the plugin runs no stage: {reason}: see {self.log}")
+
     def post(self, path: str, **body: Any) -> requests.Response:
-        response = self._session.post(self.url + path, json=body, timeout=self._timeout)
+        return self._post(path, body, stream=False)
+
+    def stream(self, path: str, **body: Any) -> requests.Response:
+        return self._post(path, body | {"stream": True}, stream=True)
+
+    def _post(self, path: str, body: dict[str, Any], stream: bool) -> requests.Response:
+        response = self._session.post(self.url + path, json=body, timeout=self._timeout, stream=stream)
         response.raise_for_status()
         return response
 

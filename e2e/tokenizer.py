@@ -5,6 +5,7 @@ Pieces of one length cannot merge, so a reply that comes back as history has the
 
 import itertools
 import json
+import math
 import random
 from pathlib import Path
 
@@ -33,6 +34,11 @@ def write_tokenizer(folder: Path) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _CHAT_TEMPLATE, **_SPECIAL}
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=1))
+
+
+def message_tokens(content: str) -> int:
+    """With its role."""
+    return 1 + math.ceil(len(content) / 3)
 
 
 def random_text(tokens: int, generator: random.Random) -> str:

@@ -2,32 +2,43 @@
 
 import importlib.util
 import json
-import os
 import re
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 from matplotlib.image import imread
-from sglang_versions import VERSIONS, import_path
+from mock_sglang import (
+    HELPERS,
+    TESTS,
+    assert_stopped,
+    extend_path,
+    has_logged,
+    launch,
+    mock_sglang,
+    narrow_stand_in,
+    status_after_signal,
+    wait_until,
+)
+from sglang_versions import VERSIONS
 from tokenizers import Tokenizer
 from typer.testing import CliRunner
 
 from e2e.replay import ReplayError
 from e2e.replay.client import require_replies
 from e2e.replay.command import app
+from e2e.replay.fit import needed_bytes, require_fit
 from e2e.replay.measure import median_step_ms
 from e2e.replay.trace import generate_trace, read_trace
 from e2e.stand_in import DEEPSEEK_V32, STAND_INS
 from e2e.tokenizer import write_tokenizer
 
-TESTS = Path(__file__).parent
-HELPERS = TESTS / "replay_helpers"
 HELLO = {"role": "user", "content": "hello"}
 
 
@@ -39,56 +50,18 @@ def user_turns(*texts):
     return [[HELLO | {"content": text}] for text in texts]
 
 
-def extend_path(monkeypatch, *folders):
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, folders)), prepend=os.pathsep)
-
-
-def mock_sglang(monkeypatch, version=VERSIONS[0]):
-    extend_path(monkeypatch, HELPERS / "mock", HELPERS / "placeholder", *import_path(version))
-    monkeypatch.syspath_prepend(import_path(version)[0])
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-
-
 def replay(folder, *arguments):
     return CliRunner().invoke(app, ["--out", str(folder / "out"), *map(str, arguments)], catch_exceptions=False)
-
-
-def launch(log):
-    return json.loads(log.read_text().splitlines()[0])
-
-
-def has_logged(log, text):
-    return log.exists() and text in log.read_text()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def has_ended(process):
-    try:
-        return Path(f"/proc/{process}/cmdline").read_bytes() == b""  # Ended, but not yet reaped.
-    except (FileNotFoundError, ProcessLookupError):
-        return True
-
-
-def assert_stopped(log):
-    wait_until(lambda: all(map(has_ended, launch(log)["processes"])))
 
 
 @pytest.mark.parametrize(("version", "stand_in", "steps"), [(VERSIONS[0], "deepseek", 3), (VERSIONS[1], "glm", 0)])
 def test_a_whole_replay(tmp_path, monkeypatch, version, stand_in, steps):
     mock_sglang(monkeypatch, version)
-    full = STAND_INS[stand_in]
-    widths = dict.fromkeys(("hidden_size", "q_lora_rank", "kv_lora_rank", "intermediate_size"), 8)
-    monkeypatch.setitem(STAND_INS, stand_in, replace(full, config=full.config | widths))
+    full = narrow_stand_in(monkeypatch, stand_in)
     trace = tmp_path / "[bold]$_$ :smile:.json"
     trace.write_text(trace_text(user_turns("a" * 96, "bbbb"), [[], *user_turns("c" * 94, "differ", "dddddd")]))
     options = "--stand-in", stand_in, "--trace", trace, "--mtp-steps", steps, "--concurrency", 2, "--output-tokens", 4
+    options += ("--fp8-weights",) * (stand_in == "glm")
     logs = [tmp_path / f"out/{server}-mtp{steps}.log" for server in ("stock", "plugin")]
     write_tokenizer(model := full.at_real_depth().write_config(tmp_path / "model"))
     extend_path(monkeypatch, TESTS / "sglang_plugin/in_sglang")
@@ -115,6 +88,7 @@ def test_a_whole_replay(tmp_path, monkeypatch, version, stand_in, steps):
     assert re.search(rf"{steps} +2 +GPU time a step, ms +{step_ms}.00 +{step_ms / 2:.2f} +2.00x", table)
     assert re.search("identical replies +3 of 4", table)
     assert str(trace) in table
+    assert ("block-FP8 weights" in table) == (stand_in == "glm")
     assert all("no experts and random weights" in text for text in (table, document["notes"][-1]))
     assert imread(tmp_path / "out/results.png").std() > 0
 
@@ -171,15 +145,8 @@ def test_a_signal_stops_the_server(tmp_path, monkeypatch, number, status):
     mock_sglang(monkeypatch)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     log = tmp_path / "out/plugin-mtp0.log"
-    # A shell's background job would inherit an ignored SIGINT.
-    command = ["env", "--default-signal=INT", sys.executable, "-m", "e2e.replay", "--model", "some/model"]
-    command += ["--concurrency", "1", "--out", log.parent, "--", "--fault", "hang"]
-    with subprocess.Popen(command, cwd=TESTS.parent) as process:
-        try:
-            wait_until(lambda: has_logged(log, "hanging"))
-        finally:
-            process.send_signal(number)
-    assert process.returncode == status
+    arguments = "--model", "some/model", "--concurrency", "1", "--out", log.parent, "--", "--fault", "hang"
+    assert status_after_signal(number, log, "e2e.replay", *arguments) == status
     assert_stopped(log)
     assert number == signal.SIGKILL or not list(tmp_path.glob("tmp*"))
 
@@ -214,6 +181,7 @@ def test_a_bad_trace_is_refused_before_anything_starts(tmp_path, text, message):
         ("-- --host=localhost", "--host cannot be passed on"),
         ("-- --por 1", "--por cannot be passed on"),
         ("--model m --stand-in glm", "not both"),
+        ("--model m --fp8-weights", "--fp8-weights is for a stand-in"),
         ("--concurrency 2 --conversations 1", "cannot fill a concurrency of 2"),
         ("", "is not empty"),
     ],
@@ -254,6 +222,22 @@ def test_the_generated_trace_has_an_agents_lengths(tmp_path):
     first, *later = (len(tokenizer.encode(turn.messages[0].content)) for turn in trace.conversations[0])
     assert (first, len(later)) == (50_000, 9)
     assert all(800 <= length <= 2000 for length in later)
+
+
+def test_the_default_workload_fits_an_h100():
+    trace, h100_bytes = generate_trace(16), 81_090 * 2**20
+    needed = [needed_bytes(model.at_real_depth(), trace, 16, 220) for model in STAND_INS.values()]
+    assert [round(size / 2**30) for size in needed] == [60, 69]
+    require_fit(max(needed), h100_bytes)
+
+
+def test_a_workload_too_large_for_the_gpu_is_refused_before_anything_starts(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=10 * 2**30))
+    result = replay(tmp_path, "--concurrency", 1)
+    assert result.exit_code == 1
+    assert "need 16 GiB, and the servers get 9 GiB of this GPU: lower --concurrency" in result.output
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.gpu

@@ -1,5 +1,5 @@
 """Replays multi-turn traffic against a server with the plugin and one without, and compares them."""
 
 
-class ReplayError(Exception):
+class ReplayError(RuntimeError):
     """Its message is all that the user needs to see."""

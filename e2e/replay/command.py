@@ -8,13 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import requests
+import torch
 import typer
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
-from dsa_plugin.versions import installed_versions
+from e2e.command_line import Fp8Weights, OutFolder, ServerArguments, failures_explained, prepare
 from e2e.replay import ReplayError
+from e2e.replay.fit import MEMORY_FRACTION, needed_bytes, require_fit
 from e2e.replay.measure import Workload, measure
 from e2e.replay.report import compare, write_report
 from e2e.replay.trace import Trace, generate_trace, read_trace
@@ -26,17 +27,17 @@ _STAND_IN_NOTE = (
     "The stand-in has no experts and random weights: a real model gains a smaller share. "
     "Its replies are fixed by design, so their agreement says little."
 )
-_STAND_IN_FLAGS = "--kv-cache-dtype fp8_e4m3 --mem-fraction-static 0.9 --chunked-prefill-size 4096"
-_OUR_FLAGS = ("--model-path", "--host", "--port", "--admin-api-key", "--dsa-plugin", "--no-dsa-plugin")
+_STAND_IN_FLAGS = f"--kv-cache-dtype fp8_e4m3 --mem-fraction-static {MEMORY_FRACTION} --chunked-prefill-size 4096"
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
 @app.command()
 def replay(
-    server_arguments: Annotated[list[str] | None, typer.Argument(help="After --: passed to both servers.")] = None,
+    server_arguments: ServerArguments = None,
     model: Annotated[str | None, typer.Option(help="A checkpoint's folder or name.", show_default="a stand-in")] = None,
     stand_in: Annotated[Literal["deepseek", "glm"] | None, typer.Option(show_default="deepseek")] = None,
+    fp8_weights: Fp8Weights = False,
     trace: Annotated[
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="In SGLang's agentic-trace format.", show_default="generated"),
@@ -49,25 +50,25 @@ def replay(
         list[int] | None, typer.Option(min=0, help="Repeatable.", show_default="0, and 3 for a stand-in")
     ] = None,
     output_tokens: Annotated[int, typer.Option(min=2, help="The length of each reply.")] = 220,
-    out: Annotated[
-        Path | None, typer.Option(file_okay=False, help="A new or empty folder.", show_default="build/replay-TIME")
-    ] = None,
+    out: OutFolder = None,
 ) -> None:
     """Replay multi-turn traffic against SGLang with the plugin and without, and compare them."""
     flags, levels = server_arguments or [], sorted(set(concurrency or (1, 4, 16)))
     all_steps = sorted(set(mtp_steps or ((0,) if model else (0, 3))))
-    out = out or Path("build", time.strftime("replay-%Y%m%d-%H%M%S"))
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    try:
+    with failures_explained("replay"):
         traces = _traces(trace, levels, conversations)
         if model and stand_in:
             raise ReplayError("give --model or --stand-in, not both")
-        _check_flags(flags)
-        if "sglang" not in installed_versions():
-            raise ReplayError('SGLang is not installed: pip install ".[sglang,e2e]"')
-        out.mkdir(parents=True, exist_ok=True)
-        if any(out.iterdir()):
-            raise ReplayError(f"{out} is not empty: name another folder with --out")
+        if model and fp8_weights:
+            raise ReplayError("--fp8-weights is for a stand-in: a checkpoint has its own format")
+        name = stand_in or "deepseek"
+        generated = STAND_INS[name].at_real_depth().with_weights(fp8=fp8_weights)
+        sized_by_user = any(flag.startswith(("--max-total-tokens", "--mem-fraction-static")) for flag in flags)
+        if not model and not sized_by_user and torch.cuda.is_available():
+            needed = needed_bytes(generated, traces[levels[-1]], levels[-1], output_tokens)
+            require_fit(needed, torch.cuda.get_device_properties(0).total_memory)
+        out = prepare("replay", flags, out)
 
         columns = *Progress.get_default_columns()[:-1], TimeElapsedColumn()
         with tempfile.TemporaryDirectory() as folder, Progress(*columns, console=console, transient=True) as progress:
@@ -77,11 +78,11 @@ def replay(
                 progress.advance(task)
                 console.print(time.strftime("%X"), ": ".join(stage))
 
-            name = stand_in or "deepseek"
-            notes = [f"Model: {model or f'the {name} stand-in'}. Trace: {trace or 'generated'}."]
+            described = model or f"the {name} stand-in, with {'block-FP8' if fp8_weights else 'bf16'} weights"
+            notes = [f"Model: {described}. Trace: {trace or 'generated'}."]
             if not model:
                 announce("writing the stand-in")
-                write_tokenizer(STAND_INS[name].at_real_depth().write(Path(folder)))
+                write_tokenizer(generated.write(Path(folder)))
                 flags = [*_STAND_IN_FLAGS.split(), "--max-running-requests", str(levels[-1]), *flags]
                 notes.append(_STAND_IN_NOTE)
             setting = {"notes": notes, "server_arguments": shlex.join(flags), "output_tokens": output_tokens}
@@ -89,10 +90,6 @@ def replay(
             for steps in all_steps:
                 cases += _compare_servers(workload, flags, steps, out, announce)
                 table = write_report(out, setting, cases)  # What is done survives a later failure.
-    except requests.HTTPError as error:
-        raise SystemExit(f"replay: {error}: {getattr(error.response, 'text', '')}") from error
-    except (ReplayError, RuntimeError, OSError) as error:
-        raise SystemExit(f"replay: {error}") from error
     print(f"{table}The table, JSON, plot and logs are in {out}")
 
 
@@ -107,12 +104,6 @@ def _traces(path: Path | None, levels: list[int], conversations: int | None) -> 
             f"lower {'--conversations' if conversations else '--concurrency'}"
         )
     return {level: Trace(conversations=available[: conversations or level]) for level in levels}
-
-
-def _check_flags(flags: list[str]) -> None:
-    for name in (flag.partition("=")[0] for flag in flags if flag.startswith("--")):
-        if any(ours.startswith(name) for ours in _OUR_FLAGS):  # SGLang's parser accepts abbreviations.
-            raise ReplayError(f"{name} cannot be passed on: this command sets {', '.join(_OUR_FLAGS)}")
 
 
 def _compare_servers(

@@ -1,20 +1,18 @@
 """One server's figures at each concurrency."""
 
 import itertools
-import re
 import statistics
-import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from e2e.decode_time import TIMED_STEPS, fill_prefix_cache, profile_decode, span_us
-from e2e.replay import ReplayError
 from e2e.replay.client import run_client
 from e2e.replay.trace import Trace
 from e2e.server import GpuEvent, Server
 
 _TIMEOUT = 3600  # A real checkpoint loads and compiles for a long time.
+_WARM_UP_TOKENS = 3000
 _CLIENT_FIGURES = ("median_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "p99_tpot_ms", "output_throughput")
 
 
@@ -39,23 +37,25 @@ def measure(
 ) -> list[Measurement]:
     announce("starting the server")
     switch = "--dsa-plugin" if plugin else "--no-dsa-plugin"
-    with Server(workload.model, log, [*flags, switch], timeout=_TIMEOUT, chat=True) as server, _lifeline(server):
+    with Server(workload.model, log, [*flags, switch], timeout=_TIMEOUT, chat=True) as server, server.lifeline():
         server.wait_until_ready()
-        line = _start_up_line(log) if plugin else None
+        line = server.start_up_line() if plugin else None
         steps = server.settings()["speculative_num_steps"] or 0
         measurements = []
         for concurrency, trace in workload.traces.items():
-            # First, since it also compiles whatever this batch size needs.
-            announce(f"profiling a step at concurrency {concurrency}")
+            announce(f"replaying at concurrency {concurrency}")
             prompts = [
                 server.post("/tokenize", **turns[0].model_dump()).json()["tokens"]
                 for turns in trace.conversations[:concurrency]
             ]
+            # The client warms up with one conversation. This compiles whatever a full batch needs.
+            server.generate([prompt[:_WARM_UP_TOKENS] for prompt in prompts], [TIMED_STEPS] * len(prompts))
+            result = run_client(server, trace, concurrency, workload.output_tokens)
+
+            # Last, while the cache still holds the first turns: their prefill is much of a replay's time.
+            announce(f"profiling a step at concurrency {concurrency}")
             fill_prefix_cache(server, prompts)
             step_ms = median_step_ms(profile_decode(server, prompts, steps))
-
-            announce(f"replaying at concurrency {concurrency}")
-            result = run_client(server, trace, concurrency, workload.output_tokens)
             figures = {name: result[name] for name in (*_CLIENT_FIGURES, "accept_length")}
             figures |= {"gpu_step_ms": step_ms, "cache_hit_rate_pct": result["cache_report"]["cache_hit_rate_pct"]}
             texts = iter(result["generated_texts"])
@@ -73,18 +73,3 @@ def median_step_ms(replays: list[list[GpuEvent]]) -> float | None:
     starts = [index for index, nodes in enumerate(replays) if 2 * len(nodes) > largest]
     steps = [sum(map(span_us, replays[start:end])) for start, end in itertools.pairwise(starts)]
     return statistics.median(steps[:TIMED_STEPS]) / 1000 if len(steps) >= TIMED_STEPS else None
-
-
-def _lifeline(server: Server) -> subprocess.Popen[bytes]:
-    """Kills the server's process group when its input closes, which happens even if this process gets SIGKILL."""
-    command = ["sh", "-c", "read line; kill -s KILL 0"]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, process_group=server.process.pid)
-
-
-def _start_up_line(log: Path) -> str:
-    """Without this check, stock could be compared with itself."""
-    lines = re.findall(r"dsa-plugin: (.*)", log.read_text(errors="replace"))
-    for line in lines:
-        if "attention=" in line:
-            return str(line)
-    raise ReplayError(f"the plugin runs no stage: {lines[0] if lines else 'SGLang did not load it'}: see {log}")
