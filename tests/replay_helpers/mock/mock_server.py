@@ -1,10 +1,11 @@
-"""The endpoints that a replay uses, over characters for tokens. Its log starts with its arguments and process ids.
+"""The endpoints of a replay, over characters for tokens, and of a soak. Its log starts with its arguments and pids.
 
 With the plugin it takes half the GPU time, and answers differently once a prompt ends in "differ".
 """
 
 import argparse
 import gzip
+import itertools
 import json
 import os
 import subprocess
@@ -13,13 +14,16 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+from mock_generation import Generation
+
 parser = argparse.ArgumentParser(allow_abbrev=False)
 for name in ("--model-path", "--host", "--port", "--admin-api-key", "--fault"):
     parser.add_argument(name)
 parser.add_argument("--speculative-num-steps", type=int)
+parser.add_argument("--max-total-tokens", type=int)
 parser.add_argument("--dsa-plugin", action=argparse.BooleanOptionalAction)
 options, _ = parser.parse_known_args()
-histories, profile = [], {}
+histories, profile, generation = [], {}, Generation(options)
 
 
 def graph_events():
@@ -56,6 +60,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.chat(body)
         if path == "/tokenize":
             return self.reply(json.dumps({"tokens": list(json.dumps(body["messages"]).encode())}))
+        if path == "/generate" and body.get("stream"):
+            return self.stream(generation.chunks(body))
+        if path == "/generate" and body.get("return_logprob"):
+            return self.reply(json.dumps(generation.complete(body)))
         if path == "/generate":
             if options.fault == "hang":
                 print("hanging", flush=True)
@@ -65,6 +73,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply("", 401)
         if path == "/flush_cache":
             histories.clear()
+            generation.flush()
+        elif path == "/abort_request":
+            generation.aborted.add(body["rid"])
         elif path == "/start_profile":
             profile.update(body)
         elif path == "/stop_profile":
@@ -72,6 +83,13 @@ class Handler(BaseHTTPRequestHandler):
                 trace = Path(profile["output_dir"], f"0-TP-{rank}.trace.json.gz")
                 trace.write_bytes(gzip.compress(json.dumps({"traceEvents": events}).encode()))
         return self.reply("")
+
+    def stream(self, chunks):
+        """In HTTP's chunks, as SGLang does: the client would otherwise wait for its buffer to fill."""
+        self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+        for text in itertools.chain(map(json.dumps, chunks), ["[DONE]"]):
+            self.wfile.write(f"{len(text) + 8:x}\r\ndata: {text}\n\n\r\n".encode())
+        self.wfile.write(b"0\r\n\r\n")
 
     def chat(self, body):
         prompt = "".join(message["content"] for message in body["messages"])
@@ -99,6 +117,7 @@ if options.fault == "crash":
 if options.dsa_plugin:
     kernels = "every stage is stock (no reason)" if options.fault == "idle" else "logits=mock, attention=mock"
     print(f"dsa-plugin: {kernels}")
+ThreadingHTTPServer.request_queue_size = 64
 with ThreadingHTTPServer((options.host, int(options.port)), Handler) as server:
     print("ready to roll", flush=True)
     server.serve_forever()

@@ -1,0 +1,4 @@
+from e2e.command_line import main
+from e2e.soak.command import app
+
+main(app, "soak")
