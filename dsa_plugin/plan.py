@@ -18,6 +18,7 @@ from dsa_plugin.logits import cute_dsl as cute_logits
 from dsa_plugin.logits import schedule
 from dsa_plugin.logits.expansion import plan_expansion
 from dsa_plugin.logits.interface import LogitsProblem
+from dsa_plugin.selection import cute_dsl as cute_selection
 from dsa_plugin.topk import cute_dsl as cute_topk
 from dsa_plugin.topk import op as topk_op
 from dsa_plugin.topk.interface import TopkProblem
@@ -56,10 +57,16 @@ class Plan:
         return {"logits": self.logits_backend, "top-k": self.topk_backend, "attention": self.attention_backend}
 
     @property
+    def has_prefill_kernels(self) -> bool:
+        """Whether ragged selection has kernels of its own, and does not go through decode's."""
+        ours = schedule.BACKENDS[self.logits_backend] is cute_logits and self.topk_backend == cute_topk.NAME
+        return ours and self.prefill_next_n is not None
+
+    @property
     def native_next_ns(self) -> list[int]:
-        """Every `next_n` that the logits backend will be given."""
+        """Every `next_n` that the logits backend will be given in a decode batch."""
         natives = {plan_expansion(n, self.max_native_next_n).native for n in (1, *self.shape.next_ns)}
-        return sorted(natives | {self.prefill_next_n or 1})
+        return sorted(natives if self.has_prefill_kernels else natives | {self.prefill_next_n or 1})
 
     def kernels(self) -> list[Kernel]:
         """Every CuTe DSL kernel that the model can need, at any batch size and length."""
@@ -71,8 +78,9 @@ class Plan:
                 for n in self.native_next_ns
             ]
         if self.topk_backend == cute_topk.NAME:
-            meanings = (True, False), (False, False), (False, True)
-            needed += [cute_topk.kernel(paged, False, has_offsets) for paged, has_offsets in meanings]
+            needed += [cute_topk.kernel(paged, False, offsets, False) for paged, offsets in cute_topk.MEANINGS]
+        if self.has_prefill_kernels:
+            needed += cute_selection.kernels(shape.index_heads, shape.page_size, self.index_format)
         if self.attention_backend == cute_attention.NAME:
             needed += cute_attention.kernels(shape.kv_format, shape.heads)
         return needed

@@ -52,7 +52,7 @@ def test_a_plan_lists_only_its_models_kernels(monkeypatch):
     parameters = {module: [] for module in ("logits", "topk", "attention")}
     for kernel in plan.kernels():
         parameters[kernel.module.split(".")[0]].append(kernel.parameters)
-    assert parameters["logits"] == [(32, next_n, 64, "float32", "fp8", "fp8", False) for next_n in (1, 3)]
+    assert parameters["logits"] == [(32, next_n, 64, "float32", "fp8", "fp8", "paged") for next_n in (1, 3)]
     assert not parameters["topk"]
     assert {variant[:2] for variant in parameters["attention"] if len(variant) > 1} == {("fp8", 8)}
 

@@ -10,6 +10,7 @@ from inputs import Indexer, indexer, ints
 
 import dsa_plugin
 from dsa_plugin.selection import ragged
+from dsa_plugin.selection.groups import group_rows
 
 K = 64
 
@@ -62,11 +63,30 @@ def test_picks_do_not_depend_on_the_chunks(target, monkeypatch, chunk_bytes):
 def test_groups_hold_each_row_once_with_its_request_and_length(new, skipped, padding, size):
     starts = list(itertools.accumulate(new, initial=skipped))
     lengths = [100 * i + added for i, added in enumerate(new)]
-    groups = ragged.group_rows(ints(starts, "cpu"), ints(lengths, "cpu"), starts[-1] + padding, size)
-    members = torch.stack([groups.rows, groups.requests[:, None].expand_as(groups.rows), groups.lengths], 2)
-    expected = [[starts[i] + j, i, 100 * i + j + 1] for i, added in enumerate(new) for j in range(added)]
-    assert members[groups.rows >= 0].tolist() == expected
-    assert (groups.lengths[groups.rows < 0] == 0).all()
+    rows = starts[-1] + padding
+    groups = group_rows(ints(starts, "cpu"), ints(lengths, "cpu"), rows, size).tolist()
+    members = [[first + j, request, seen] for request, first, *own in groups for j, seen in enumerate(own) if seen]
+    assert members == [[starts[i] + j, i, 100 * i + j + 1] for i, added in enumerate(new) for j in range(added)]
+    assert all(0 <= first <= max(rows - size, 0) for _, first, *_ in groups)
+
+
+@pytest.mark.parametrize(
+    ("cached", "new", "padding"), [([90], [1], 0), ([0, 200], [2, 3], 1), ([70] * 9, [1] * 9, 0), ([5, 99], [8, 9], 9)]
+)
+def test_few_rows_and_groups_that_reach_back(target, cached, new, padding):
+    batch = Prefill(cached, new, target.device, padding)
+    batch.check(backend=target.backend)
+    offsets = torch.arange(sum(new) + padding, dtype=torch.int32, device=target.device)
+    batch.check(backend=target.backend, returns="positions", offsets=offsets)
+
+
+def test_rows_before_the_first_request_pick_nothing(target):
+    batch = Prefill([300, 70], [19, 5], target.device)
+    whole = batch.select(backend=target.backend)
+    batch.query_starts[0] = 10
+    later = batch.select(backend=target.backend)
+    assert (later[:10] == -1).all()
+    assert torch.equal(later[10:], whole[10:])
 
 
 def test_rows_without_requests_pick_nothing():

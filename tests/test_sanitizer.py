@@ -9,6 +9,7 @@ import pytest
 import torch
 from inputs import SCALE, indexer, ints, kv_cache
 from test_dense import dense
+from test_ragged import Prefill
 from test_windowed import random_windows
 
 import dsa_plugin
@@ -26,6 +27,8 @@ def exercise_every_path():
         for index_format in ("fp8", "mxfp4"):
             inputs = indexer(lengths, "cuda", next_n, heads, page_size, index_format=index_format)
             dsa_plugin.select_tokens(*inputs, 2048, index_format=index_format)
+    Prefill([9000, 0, 55], [11, 1, 17], "cuda").select(2048)
+    Prefill([70], [3], "cuda").select()
     dsa_plugin.fp8_mqa_logits(*random_windows(1000, 24, 128, "cuda"))
     for rows, width in [(1, 2049), (3, 30_001), (67, 40_003)]:
         for scores in (torch.randn(rows, width, device="cuda"), torch.randn(rows, width, device="cuda").round()):

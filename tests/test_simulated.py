@@ -69,7 +69,9 @@ def test_mxfp4_scales():
 
 
 def test_prefill_selection():
-    ragged.test_prefill_picks_what_decoding_would(TARGET, "mxfp4", "fp8")
+    ragged.test_prefill_picks_what_decoding_would(TARGET, "mxfp4", "mxfp4")
+    ragged.test_few_rows_and_groups_that_reach_back(TARGET, [0, 200], [2, 3], 1)
+    ragged.test_rows_before_the_first_request_pick_nothing(TARGET)
 
 
 @pytest.mark.parametrize(("sms", "heads", "dim"), [(3, 4, 64), (40, 64, 128)])

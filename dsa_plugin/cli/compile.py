@@ -40,14 +40,14 @@ def compile_kernels(
     _require("page size", page_size, logits.PAGE_SIZES)
     _require("index format", index_format, INDEX_FORMATS)
     shapes = [
-        ModelShape(indexer, heads, kv_format=kv_format, next_ns=tuple(next_n), page_size=page)
+        ModelShape(indexer, heads, kv_format=kv_format, next_ns=tuple(next_n), page_size=page, prefill=True)
         for indexer, kv_format, page in itertools.product(index_heads, TOKEN_BYTES, page_size)
     ]
     backends, limit = (logits.NAME,) * 3, logits.MAX_NEXT_N
     plans = [Plan(shape, *backends, True, limit, keys, limit) for shape in shapes for keys in index_format]
     needs = [plan.kernels() for plan in plans]
     if library:
-        needs += [[logits.kernel(size, GROUP, PAGE_SIZE, torch.float32, windowed=True)] for size in logits.HEADS]
+        needs += [[logits.kernel(size, GROUP, PAGE_SIZE, torch.float32, batching="windowed") for size in logits.HEADS]]
         needs += itertools.starmap(dense_attention.kernels, itertools.product(DTYPES, BLOCK_HEADS))
     kernels = {kernel.name: kernel for needed in needs for kernel in needed}
     for kernel in kernels.values():

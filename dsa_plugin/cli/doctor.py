@@ -54,7 +54,7 @@ def doctor(
     typer.echo(f"versions: {', '.join(f'{name} {version}' for name, version in installed_versions().items())}")
     try:
         config = DSAConfig.from_env()
-        shape = ModelShape(index_heads, heads, kv_format=kv_format, next_ns=(next_n,))
+        shape = ModelShape(index_heads, heads, kv_format=kv_format, next_ns=(next_n,), prefill=True)
         typer.echo(f"kernel cache: {_cache(make_plan(config, shape, device))}")
         began = time.perf_counter()
         plan, faults = checked_plan(config, shape, device)

@@ -45,10 +45,11 @@ def kernel(
     dtype: torch.dtype,
     index_format: str = "fp8",
     query_format: str = "fp8",
-    windowed: bool = False,
+    batching: str = "paged",
 ) -> Kernel:
+    """`batching` may also be `windowed`, with `starts`, or `ragged`, with a table of groups."""
     dtype_name = str(dtype).removeprefix("torch.")
-    return Kernel("logits.hopper.paged", heads, next_n, page_size, dtype_name, index_format, query_format, windowed)
+    return Kernel("logits.hopper.paged", heads, next_n, page_size, dtype_name, index_format, query_format, batching)
 
 
 def run(
@@ -63,6 +64,6 @@ def run(
     batch, next_n, heads, _ = q.shape
     out = weights.new_empty(batch * next_n, width, dtype=dtype)
     formats, lengths = (problem.index_format, problem.query_format), as_matrix(context_lens)
-    launch = kernel(heads, next_n, problem.page_size, dtype, *formats, starts is not None).launch
-    launch(q, q_scales, kv_cache, weights, lengths, block_table, starts, out, sm_count(q.device), use_pdl)
+    launch = kernel(heads, next_n, problem.page_size, dtype, *formats, "paged" if starts is None else "windowed").launch
+    launch(q, q_scales, kv_cache, weights, lengths, block_table, starts, None, out, sm_count(q.device), use_pdl)
     return out

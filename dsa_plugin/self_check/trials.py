@@ -104,7 +104,37 @@ def _topk(plan: Plan, device: torch.device, draw: torch.Generator) -> str | None
             best = scores[row, expected[row, valid]].sort().values
             if not (in_window and torch.equal(scores[row, chosen].sort().values, best)):
                 return f"its {name} are not the best {k} of a row of {int(lengths[row])}"
-    return None
+    return _prefill(plan, device, draw) if plan.has_prefill_kernels else None
+
+
+def _prefill(plan: Plan, device: torch.device, draw: torch.Generator) -> str | None:
+    """Compares with decode's kernels, which have had their trials."""
+    heads, page_size, k = plan.shape.index_heads, plan.shape.page_size, plan.shape.top_k
+    pages, new = -(-3 * k // page_size), _lengths(11, 0, 3)
+    cache = dsa_plugin.new_index_cache(pages, page_size, "cpu", index_format=plan.index_format)
+    keys = _normal(draw, pages * page_size, INDEX_DIM)
+    dsa_plugin.write_index_keys(cache, _count(len(keys)), keys, index_format=plan.index_format)
+    lengths, table = _lengths(3 * k - 1, 9, k + 1), _integers(draw, 0, pages, len(new), pages)
+    starts = torch.cat([_lengths(0), new.cumsum(0).int()])
+    requests = _count(len(new)).repeat_interleave(new)
+    visible = lengths[requests] - (starts[requests + 1] - 1 - _count(len(requests)))
+    q, weights = dsa_plugin.quantize_index_queries(
+        _normal(draw, len(requests), heads, INDEX_DIM), _normal(draw, len(requests), heads)
+    )
+
+    def select(*inputs: torch.Tensor, query_starts: torch.Tensor | None = None) -> torch.Tensor:
+        q, lengths, table = (tensor.to(device) for tensor in inputs)
+        return dsa_plugin.select_tokens(
+            *(q, cache.to(device), weights.to(device), lengths, table, k),
+            query_starts=query_starts,
+            index_format=plan.index_format,
+            backend=plan.logits_backend,
+            use_pdl=plan.use_pdl,
+        )
+
+    prefilled = select(q, lengths, table, query_starts=starts.to(device))
+    decoded = select(q[:, None], visible, table[requests])
+    return None if torch.equal(prefilled, decoded) else "its picks in prefill differ from those in decode"
 
 
 def _attention(plan: Plan, device: torch.device, draw: torch.Generator) -> str | None:

@@ -11,6 +11,8 @@ from dsa_plugin.topk.hopper import MAX_CLUSTER
 from dsa_plugin.topk.interface import TopkProblem
 
 NAME = "cute_dsl"
+# Whether a pick is paged, and whether it has an offset: slots, positions, and positions plus offsets.
+MEANINGS = (True, False), (False, False), (False, True)
 
 
 def refusal(problem: TopkProblem) -> str | None:
@@ -20,8 +22,8 @@ def refusal(problem: TopkProblem) -> str | None:
 
 
 @functools.cache
-def kernel(paged: bool, has_starts: bool, has_offsets: bool) -> Kernel:
-    return Kernel("topk.hopper.kernel", paged, has_starts, has_offsets)
+def kernel(paged: bool, has_starts: bool, has_offsets: bool, grouped: bool = False) -> Kernel:
+    return Kernel("topk.hopper.kernel", paged, has_starts, has_offsets, grouped)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -44,9 +46,10 @@ def run(
     out: torch.Tensor,
     use_pdl: bool,
     follows_logits: bool = False,
+    groups: torch.Tensor | None = None,
 ) -> None:
-    launch = kernel(block_table is not None, starts is not None, offsets is not None).launch
-    cluster = cluster_size(out.shape[0], sm_count(out.device))
+    launch = kernel(block_table is not None, starts is not None, offsets is not None, groups is not None).launch
+    cluster = cluster_size(context_lens.shape[0] * next_n, sm_count(out.device))
     page_bits = page_size.bit_length() - 1
     launch(
         logits,
@@ -54,6 +57,7 @@ def run(
         starts,
         block_table,
         offsets,
+        groups,
         out,
         next_n,
         page_bits,

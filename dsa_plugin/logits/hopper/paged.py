@@ -4,7 +4,7 @@ Keys are the MMA's rows and (draft token, head) pairs its columns, so the sum ov
 """
 
 from operator import add
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -12,6 +12,7 @@ from cutlass import Boolean, Float32, Int32, Int64, const_expr
 
 from dsa_plugin.cute import memory, ptx, sync, wgmma
 from dsa_plugin.cute.compiler import fake_tensor
+from dsa_plugin.cute.lengths import origin
 from dsa_plugin.cute.memory import address
 from dsa_plugin.cute.sync import WARP, WARPGROUP
 from dsa_plugin.formats.index_cache import INDEX_DIM, SCALE_BYTES, VALUES_PER_BYTE, token_bytes
@@ -23,12 +24,23 @@ from dsa_plugin.logits.hopper.share import TILE, Batch, block_share, pages_at, s
 MAX_COLUMNS = 256
 
 
+class Run(NamedTuple):
+    """`count` of a block's tiles that lie in one request. `step` is the first one's number among all of the block's."""
+
+    request: Int32
+    table_row: Int32
+    first_row: Int32
+    first_tile: Int32
+    step: Int32
+    count: Int32
+
+
 class PagedLogits:
     def __init__(
-        self, heads: int, next_n: int, page_size: int, out_type: type, index_format: str, windowed: bool
+        self, heads: int, next_n: int, page_size: int, out_type: type, index_format: str, batching: str
     ) -> None:
-        # Windows lie in the same keys, so only they are read again.
-        self.policy = memory.EVICT_NORMAL if windowed else memory.EVICT_FIRST
+        # In prefill the next group of rows reads the same keys again.
+        self.policy = memory.EVICT_FIRST if batching == "paged" else memory.EVICT_NORMAL
         self.heads, self.next_n, self.page_size, self.out_type = heads, next_n, page_size, out_type
         self.keys, self.tile_bytes = KEY_FORMATS[index_format](heads * next_n), TILE * token_bytes(index_format)
         self.scorers, self.stages = self.keys.scorers, self.keys.stages
@@ -55,12 +67,13 @@ class PagedLogits:
         mLengths: cute.Tensor,
         mTable: cute.Tensor,
         mStarts: cute.Tensor | None,
+        mGroups: cute.Tensor | None,
         mOut: cute.Tensor,
         blocks: Int32,
         use_pdl: Boolean,
         stream: Any,
     ) -> None:
-        self.dsa_paged_logits(mQ, mQScales, mCache, mWeights, mLengths, mTable, mStarts, mOut).launch(
+        self.dsa_paged_logits(mQ, mQScales, mCache, mWeights, mLengths, mTable, mStarts, mGroups, mOut).launch(
             grid=(blocks, 1, 1),
             block=((self.scorers + 1) * WARPGROUP, 1, 1),
             # If two blocks fitted an SM, dependent launch would double up on those that are free first.
@@ -81,6 +94,7 @@ class PagedLogits:
         mLengths: cute.Tensor,
         mTable: cute.Tensor,
         mStarts: cute.Tensor | None,
+        mGroups: cute.Tensor | None,
         mOut: cute.Tensor,
     ) -> None:
         thread, warp = sync.thread_index(), sync.warp_index()
@@ -88,7 +102,8 @@ class PagedLogits:
             sync.init_mbarrier(self.full[thread], 1)
             sync.init_mbarrier(self.empty[thread], 4 * self.scorers // self.turns)
         sync.sync_block()
-        batch = Batch(mLengths, self.next_n, cutlass.min(mOut.shape[1], mTable.shape[1] * self.page_size), mStarts)
+        capacity = cutlass.min(mOut.shape[1], mTable.shape[1] * self.page_size)
+        batch = Batch(mLengths, self.next_n, capacity, mStarts, mGroups)
         if warp >= 4 * self.scorers:
             if const_expr(self.columns > 128):
                 cute.arch.setmaxregister_decrease(40)
@@ -101,20 +116,20 @@ class PagedLogits:
 
     @cute.jit
     def walk(self, batch: Batch, visit: cutlass.Constexpr, context: tuple[Any, ...]) -> None:
-        """Visit each run of this block's tiles that lies in one request. `step` numbers the block's tiles."""
         sync.await_earlier_kernels()
         request, first_tile, tiles, total = block_share(batch)
         step = Int32(0)
         while step < total:
             count = cutlass.min(tiles - first_tile, total - step)
             if count > 0:
-                visit(*context, request, first_tile + skipped_tiles(batch, request), step, count)
+                rows = origin(batch.mGroups, request, self.next_n)
+                visit(*context, Run(request, *rows, first_tile + skipped_tiles(batch, request), step, count))
             request, first_tile, step = request + 1, Int32(0), step + count
             tiles = tile_count(batch, request)
 
-    def pages_of(self, mCache: cute.Tensor, mTable: cute.Tensor, request: Int32, tile: Int32) -> list[Int32]:
+    def pages_of(self, mCache: cute.Tensor, mTable: cute.Tensor, table_row: Int32, tile: Int32) -> list[Int32]:
         columns = [ptx.divide(tile * TILE + token, self.page_size) for token in range(0, TILE, self.page_size)]
-        return pages_at(mCache, mTable, request, columns)
+        return pages_at(mCache, mTable, table_row, columns)
 
     def copy_tile(self, pages: list[Int64], tile: Int32, stage: Int32) -> None:
         """A stage has the layout of a page of 64."""
@@ -131,14 +146,12 @@ class PagedLogits:
                 memory.bulk_copy(target, source, tokens * width, full, self.policy)
 
     @cute.jit
-    def load_run(
-        self, mCache: cute.Tensor, mTable: cute.Tensor, request: Int32, first_tile: Int32, step: Int32, count: Int32
-    ) -> None:
+    def load_run(self, mCache: cute.Tensor, mTable: cute.Tensor, run: Run) -> None:
         """The lanes look up 32 tiles at once, then take turns to copy theirs."""
-        lane = sync.lane_index()
+        lane, (_, table_row, _, first_tile, step, count) = sync.lane_index(), run
         for start in cutlass.range(0, count, WARP, unroll=1):
             tile, (stage, phase) = first_tile + start + lane, sync.ring_place(step + start + lane, self.stages)
-            pages = [address(mCache, page) for page in self.pages_of(mCache, mTable, request, tile)]
+            pages = [address(mCache, page) for page in self.pages_of(mCache, mTable, table_row, tile)]
             for turn in cutlass.range(cutlass.min(WARP, count - start), unroll=1):
                 if lane == turn:
                     sync.await_phase(self.empty[stage], phase - 1)
@@ -195,28 +208,26 @@ class PagedLogits:
         mTable: cute.Tensor,
         mOut: cute.Tensor,
         warp: Int32,
-        request: Int32,
-        first_tile: Int32,
-        step: Int32,
-        count: Int32,
+        run: Run,
     ) -> None:
+        request, table_row, first_row, first_tile, step, count = run
         lane, scorer = sync.lane_index(), warp >> 2
         # With an odd number of draft tokens to share, both scorers write the middle one, to the same bits.
         token = scorer * (self.next_n - self.tokens)
-        row = request * self.next_n + token
+        row = first_row + token
         skip = self.tiles_before_turn(scorer, step)
-        scales = None if const_expr(mQScales is None) else address(mQScales, request)
-        heads = Heads(address(mQ, request), scales, address(mWeights, request * self.next_n))
+        scales = None if const_expr(mQScales is None) else address(mQScales, 0, first_row)
+        heads = Heads(address(mQ, 0, first_row), scales, address(mWeights, first_row))
         weights = queries.load_columns(Float32, address(mWeights, row), self.columns)
         self.stage_queries(heads)
         gates, wide_tokens = [0.5 / self.keys.GAIN * weight for weight in weights], Int32(0)
         if const_expr(mQScales is not None):
-            scales = queries.load_columns(Int32, address(mQScales, request, token), self.columns)
+            scales = queries.load_columns(Int32, address(mQScales, 0, row), self.columns)
             gates, wide_tokens = queries.fold_scales(gates, scales, self.tokens)
         columns = wgmma.descriptor(self.sQ[token])
         position = first_tile * TILE + 16 * (warp & 3) + (lane >> 2) + 8 * (lane & 1)
         tokens = [cutlass.min(t + ((lane >> 1) & 1), self.tokens - 1) for t in range(0, self.tokens, 2)]
-        targets = [address(mOut, row + t, position) for t in tokens]
+        targets = [address(mOut, request * self.next_n + token + t, position) for t in tokens]
         drop = Int32(0)
         for i in cutlass.range(skip, count, self.turns, unroll=1):
             offset = Int64(i * (TILE * mOut.element_type.width // 8))
@@ -226,24 +237,28 @@ class PagedLogits:
             if (sync.ballot(drop > mxfp4.MAX_DROP) | wide_tokens) != 0:
                 cute.arch.sync_warp()  # orders the new stores after the other lanes' first ones
                 for i in cutlass.range(skip, count, self.turns, unroll=1):
-                    place = request, position + i * TILE, wide_tokens, token
+                    place = request, table_row, position + i * TILE, wide_tokens, token
                     wide.score_again(mCache, mTable, mOut, heads, *place, self.tokens, self.next_n, self.heads)
 
 
 def build(
-    heads: int, next_n: int, page_size: int, dtype: str, index_format: str, query_format: str, windowed: bool
+    heads: int, next_n: int, page_size: int, dtype: str, index_format: str, query_format: str, batching: str
 ) -> tuple[Any, ...]:
     out_type = {"float32": Float32, "bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}[dtype]
     q_type = cutlass.Float8E4M3FN if query_format == "fp8" else cutlass.Uint8
+    # A ragged batch's queries come as those of one long request.
+    tokens, dense = (None, 0) if batching == "ragged" else (next_n, 1)
+    width = INDEX_DIM // VALUES_PER_BYTE[query_format]
     return (
-        PagedLogits(heads, next_n, page_size, out_type, index_format, windowed),
-        fake_tensor(q_type, None, next_n, heads, INDEX_DIM // VALUES_PER_BYTE[query_format], dense_dims=4, align=16),
-        None if query_format == "fp8" else fake_tensor(Int32, None, next_n, heads, dense_dims=3, align=16),
+        PagedLogits(heads, next_n, page_size, out_type, index_format, batching),
+        fake_tensor(q_type, None, tokens, heads, width, dense_dims=3 + dense, align=16),
+        None if query_format == "fp8" else fake_tensor(Int32, None, tokens, heads, dense_dims=2 + dense, align=16),
         fake_tensor(cutlass.Uint8, None, page_size, 1, token_bytes(index_format), align=16),
         fake_tensor(Float32, None, heads, dense_dims=2, align=16),
         fake_tensor(Int32, None, None, dense_dims=0),
         fake_tensor(Int32, None, None),
-        fake_tensor(Int32, None) if windowed else None,
+        fake_tensor(Int32, None) if batching == "windowed" else None,
+        fake_tensor(Int32, None, None, align=8) if batching == "ragged" else None,
         fake_tensor(out_type, None, None),
         Int32(1),
         Boolean(True),

@@ -21,6 +21,7 @@ class Batch:
     next_n: int
     capacity: Int32
     mStarts: cute.Tensor | None
+    mGroups: cute.Tensor | None
 
 
 def pages_at(mCache: cute.Tensor, mTable: cute.Tensor, request: Int32, columns: list[Int32]) -> list[Int32]:

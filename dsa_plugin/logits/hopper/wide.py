@@ -52,6 +52,7 @@ def score_again(
     mOut: cute.Tensor,
     heads: Heads,
     request: Int32,
+    table_row: Int32,
     position: Int32,
     wide_tokens: Int32,
     first_token: Int32,
@@ -64,7 +65,7 @@ def score_again(
     Only a wide key's or query's logits are replaced, so that no logit's bits depend on its neighbours.
     """
     lane, page_size = sync.lane_index(), mCache.shape[1]
-    page = address(mCache, *pages_at(mCache, mTable, request, [ptx.divide(position, page_size)]))
+    page = address(mCache, *pages_at(mCache, mTable, table_row, [ptx.divide(position, page_size)]))
     offset = position & (page_size - 1) & ~8
     upper = Mxfp4Keys.load_block(page, page_size, offset, lane & 3)
     lower = Mxfp4Keys.load_block(page, page_size, offset + 8, lane & 3)

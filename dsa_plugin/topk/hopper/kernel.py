@@ -9,7 +9,7 @@ from cutlass import Boolean, Float32, Int32, Int64, const_expr
 
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.compiler import fake_tensor
-from dsa_plugin.cute.lengths import row_length
+from dsa_plugin.cute.lengths import origin, row_length
 from dsa_plugin.cute.memory import address
 from dsa_plugin.topk.hopper import candidates, layout
 from dsa_plugin.topk.hopper import team as teams
@@ -107,33 +107,38 @@ def dsa_topk(
     mStarts: cute.Tensor | None,
     mTable: cute.Tensor | None,
     mOffsets: cute.Tensor | None,
+    mGroups: cute.Tensor | None,
     mOut: cute.Tensor,
     page_bits: Int32,
     follows_logits: Boolean,
 ) -> None:
     request, member, k = cute.arch.cluster_idx()[0], cute.arch.block_idx_in_cluster(), mOut.shape[1]
     token, next_n = cute.arch.block_idx()[1], cute.arch.grid_dim()[1]
-    row = request * next_n + token
     # Our logits kernel lets this one start only after it has waited itself, and it writes nothing but the scores.
     if ~follows_logits:
         sync.await_earlier_kernels()
     length = row_length(mLengths, request, token, next_n)
-    start, offset, table = Int32(0), Int32(0), None
+    table_row, first_row = origin(mGroups, request, next_n)
+    row, start, offset, table = first_row + token, Int32(0), Int32(0), None
+    # In a group, a row with no keys may be another group's, or lie past the last.
+    taken = Boolean(True) if const_expr(mGroups is None) else length > 0
+    row = ptx.where(taken, row, 0)
     if const_expr(mStarts is not None):
         start = cutlass.max(memory.load(Int32, address(mStarts, row)), 0)
     if const_expr(mOffsets is not None):
         offset = memory.load(Int32, address(mOffsets, row))
     if const_expr(mTable is not None):
-        table = address(mTable, request)
+        table = address(mTable, table_row)
         length = Int32(cutlass.min(Int64(length), Int64(mTable.shape[1]) << Int64(page_bits)))  # type: ignore[union-attr]
     length = cutlass.min(length, mLogits.shape[1] - start)
 
     team = Team(ptx.where(length > SOLO_LENGTH, cute.arch.cluster_size(), 1), member)
-    if member < team.size:
+    scores = address(mLogits, request * next_n + token, start)
+    if taken & (member < team.size):
         if length <= k:
             _pick_all(length, k, table, page_bits, offset, address(mOut, row))
         else:
-            _pick_best(team, address(mLogits, row, start), length, k, table, page_bits, offset, address(mOut, row))
+            _pick_best(team, scores, length, k, table, page_bits, offset, address(mOut, row))
 
 
 @cute.jit
@@ -143,6 +148,7 @@ def launch(
     mStarts: cute.Tensor | None,
     mTable: cute.Tensor | None,
     mOffsets: cute.Tensor | None,
+    mGroups: cute.Tensor | None,
     mOut: cute.Tensor,
     next_n: Int32,
     page_bits: Int32,
@@ -151,7 +157,7 @@ def launch(
     use_pdl: Boolean,
     stream: Any,
 ) -> None:
-    dsa_topk(mLogits, mLengths, mStarts, mTable, mOffsets, mOut, page_bits, follows_logits).launch(
+    dsa_topk(mLogits, mLengths, mStarts, mTable, mOffsets, mGroups, mOut, page_bits, follows_logits).launch(
         grid=(mLengths.shape[0] * cluster, next_n, 1),
         block=(THREADS, 1, 1),
         cluster=(cluster, 1, 1),
@@ -163,7 +169,7 @@ def launch(
     )
 
 
-def build(paged: bool, has_starts: bool, has_offsets: bool) -> tuple[Any, ...]:
+def build(paged: bool, has_starts: bool, has_offsets: bool, grouped: bool) -> tuple[Any, ...]:
     return (
         launch,
         fake_tensor(Float32, None, None),
@@ -171,6 +177,7 @@ def build(paged: bool, has_starts: bool, has_offsets: bool) -> tuple[Any, ...]:
         fake_tensor(Int32, None, dense_dims=0) if has_starts else None,
         fake_tensor(Int32, None, None) if paged else None,
         fake_tensor(Int32, None, dense_dims=0) if has_offsets else None,
+        fake_tensor(Int32, None, None, align=8) if grouped else None,
         fake_tensor(Int32, None, None),
         Int32(1),
         Int32(6),
