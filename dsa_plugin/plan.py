@@ -74,7 +74,9 @@ class Plan:
         # An engine may have put its own kernel under this name.
         if schedule.BACKENDS[self.logits_backend] is cute_logits:
             needed += [
-                cute_logits.kernel(shape.index_heads, n, shape.page_size, torch.float32, self.index_format)
+                cute_logits.kernel(
+                    shape.index_heads, n, shape.page_size, torch.float32, self.index_format, "fp8", "paged"
+                )
                 for n in self.native_next_ns
             ]
         if self.topk_backend == cute_topk.NAME:

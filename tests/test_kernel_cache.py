@@ -18,20 +18,21 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("cutlass"), reason=
 SMALL = ("attention.hopper.merge", 1)
 LOAD = f"from dsa_plugin.cute.cache import Kernel; k = Kernel{SMALL}; compiled = k.ensure(); k.launch"
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+PLAIN = "fp8", "fp8", "paged"
 # Every pair of values of two logits parameters occurs, and every variant of top-k and sparse attention.
 COVER = [
     *(
-        logits.kernel(heads, next_n, logits.PAGE_SIZES[(i + next_n) % 3], DTYPES[(i + next_n // 3) % 3])
+        logits.kernel(heads, next_n, logits.PAGE_SIZES[(i + next_n) % 3], DTYPES[(i + next_n // 3) % 3], *PLAIN)
         for i, heads in enumerate(logits.HEADS)
         for next_n in range(1, 9)
     ),
     # With MXFP4 keys: each number of scorers, and the largest variant. The simulator's tests compile more.
     *(
-        logits.kernel(heads, next_n, 64, torch.float32, "mxfp4", query_format)
+        logits.kernel(heads, next_n, 64, torch.float32, "mxfp4", query_format, "paged")
         for heads, next_n, query_format in ((16, 2, "mxfp4"), (32, 3, "fp8"), (64, 8, "mxfp4"))
     ),
     *(
-        topk.kernel(paged, starts, not paged and shifted)
+        topk.kernel(paged, starts, not paged and shifted, False)
         for paged, shifted in ((True, False), (False, False), (False, True))
         for starts in (False, True)
     ),

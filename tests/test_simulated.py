@@ -21,6 +21,7 @@ from simulator import KernelFault, simulated_hopper  # noqa: F401
 import dsa_plugin
 from dsa_plugin.attention import cute_dsl
 from dsa_plugin.cute.cache import Kernel
+from dsa_plugin.plan import ModelShape, make_plan
 
 TARGET = SimpleNamespace(backend="cute_dsl", device="cpu")
 
@@ -98,6 +99,16 @@ def test_top_k_of_short_rows_and_windows(hopper):
     topk.test_short_and_padded_rows(TARGET)
     topk.test_a_length_past_the_width_stops_there(TARGET)
     topk.test_scores_outside_the_window_never_win(TARGET, repeats=1)
+
+
+def test_start_up_loads_the_kernels_that_calls_use(hopper, monkeypatch):
+    launched, launch = [], hopper.launch
+    monkeypatch.setattr(hopper, "launch", lambda kernel, *rest: (launched.append(kernel), launch(kernel, *rest)))
+    chain.decode(*chain.layer([50], "cpu", heads=8))
+    ragged.Prefill([70], [3], "cpu").select()
+    loaded = make_plan(dsa_plugin.DSAConfig(), ModelShape(32, 8, prefill=True), "cpu").kernels()
+    assert len(launched) == 7
+    assert set(launched) <= set(loaded)
 
 
 def test_selection():

@@ -47,7 +47,9 @@ def compile_kernels(
     plans = [Plan(shape, *backends, True, limit, keys, limit) for shape in shapes for keys in index_format]
     needs = [plan.kernels() for plan in plans]
     if library:
-        needs += [[logits.kernel(size, GROUP, PAGE_SIZE, torch.float32, batching="windowed") for size in logits.HEADS]]
+        needs += [
+            [logits.kernel(size, GROUP, PAGE_SIZE, torch.float32, "fp8", "fp8", "windowed") for size in logits.HEADS]
+        ]
         needs += itertools.starmap(dense_attention.kernels, itertools.product(DTYPES, BLOCK_HEADS))
     kernels = {kernel.name: kernel for needed in needs for kernel in needed}
     for kernel in kernels.values():

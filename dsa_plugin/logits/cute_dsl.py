@@ -37,17 +37,12 @@ def refresh_schedule(context_lens: torch.Tensor, next_n: int, out: torch.Tensor)
     """Each block finds its own share of the keys from the lengths, so no schedule can go stale."""
 
 
+# With defaults or keywords, one variant could have several keys, and be loaded again while serving.
 @functools.cache
 def kernel(
-    heads: int,
-    next_n: int,
-    page_size: int,
-    dtype: torch.dtype,
-    index_format: str = "fp8",
-    query_format: str = "fp8",
-    batching: str = "paged",
+    heads: int, next_n: int, page_size: int, dtype: torch.dtype, index_format: str, query_format: str, batching: str, /
 ) -> Kernel:
-    """`batching` may also be `windowed`, with `starts`, or `ragged`, with a table of groups."""
+    """`batching` is `paged`; `windowed`, with `starts`; or `ragged`, with a table of groups."""
     dtype_name = str(dtype).removeprefix("torch.")
     return Kernel("logits.hopper.paged", heads, next_n, page_size, dtype_name, index_format, query_format, batching)
 

@@ -22,7 +22,7 @@ def refusal(problem: TopkProblem) -> str | None:
 
 
 @functools.cache
-def kernel(paged: bool, has_starts: bool, has_offsets: bool, grouped: bool = False) -> Kernel:
+def kernel(paged: bool, has_starts: bool, has_offsets: bool, grouped: bool, /) -> Kernel:
     return Kernel("topk.hopper.kernel", paged, has_starts, has_offsets, grouped)
 
 
