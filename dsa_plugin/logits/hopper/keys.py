@@ -4,6 +4,7 @@ A lane holds a quarter of each of two keys, `row` and `row + 8`. A dot product i
 format loads in the order that suits it, and the queries are permuted to match.
 """
 
+import itertools
 from typing import NamedTuple
 
 import cutlass
@@ -35,7 +36,7 @@ class Fp8Keys:
     CAN_BE_WIDE = False
 
     def __init__(self, columns: int) -> None:
-        self.scorers = 2
+        self.scorers, self.loaders = 2, 3
         # Enough to saturate memory. With more, the queries and the first tiles queue behind the rest.
         self.stages = 6
 
@@ -43,15 +44,17 @@ class Fp8Keys:
         """In B, of a word of the queries' 16-byte `chunk`. A lane has 16 values from each half of a key."""
         return wgmma.swizzled(chunk >> 3, (chunk & 4) + word) + 4 * (chunk & 3)
 
-    def load(self, tile: Int32, row: Int32, quad: Int32) -> Rows:
-        """Odd rows load their halves in reverse, or banks would conflict."""
-        odd, words = row & 1, []
-        for r in (0, 8):
-            start = tile + (row + r) * self.KEY_BYTES + 16 * quad
-            first, second = (memory.load_vector(Int32, start + 64 * half) for half in (odd, odd ^ 1))
-            words.append([ptx.where(odd, b, a) for a, b in zip(first + second, second + first, strict=True)])
-        scale = memory.load(Float32, tile + TILE * self.KEY_BYTES + SCALE_BYTES * (row + 8 * (quad & 1)))
-        return Rows(fragments_of(*words), scale, Int32(0))
+    def load(self, tile: Int32, row: Int32, quad: Int32) -> list[Int32]:
+        """Each key's two halves, then a scale. Odd rows load their halves in reverse, or banks would conflict."""
+        starts = [tile + (row * self.KEY_BYTES + 16 * quad + 64 * ((row + half) & 1)) for half in (0, 1)]
+        halves = [memory.load_vector(Int32, start + r * self.KEY_BYTES) for r in (0, 8) for start in starts]
+        scale = memory.load(Int32, tile + (TILE * self.KEY_BYTES + SCALE_BYTES * (row + 8 * (quad & 1))))
+        return [*itertools.chain(*halves), scale]
+
+    def rows(self, loaded: list[Int32], row: Int32, quad: Int32) -> Rows:
+        keys = loaded[:8], loaded[8:16]
+        words = [[ptx.where(row & 1, key[i ^ 4], key[i]) for i in range(8)] for key in keys]
+        return Rows(fragments_of(*words), loaded[16].bitcast(Float32), Int32(0))
 
 
 class Mxfp4Keys:
@@ -65,7 +68,7 @@ class Mxfp4Keys:
         # Tiles arrive twice as often and take longer to score, so there are as many scorers as registers allow.
         self.scorers = 4 if columns <= 32 else 3 if columns <= 96 else 2
         # As many bytes on their way as with FP8 keys.
-        self.stages = 12
+        self.stages, self.loaders = 12, 4
 
     @classmethod
     def load_block(cls, page: Int32 | Int64, page_size: int, row: Int32, block: Int32) -> tuple[list[Int32], Int32]:
@@ -76,8 +79,13 @@ class Mxfp4Keys:
     def query_offset(self, chunk: Int32, word: int) -> Int32:
         return wgmma.swizzled(chunk >> 3, 4 * (chunk & 1) + word) + 4 * ((chunk >> 1) & 3)
 
-    def load(self, tile: Int32, row: Int32, quad: Int32) -> Rows:
+    def load(self, tile: Int32, row: Int32, quad: Int32) -> list[Int32]:
+        """Each key's block, then its scales."""
         blocks = [self.load_block(tile, TILE, row + r, quad) for r in (0, 8)]
+        return [word for codes, scales in blocks for word in (*codes, scales)]
+
+    def rows(self, loaded: list[Int32], row: Int32, quad: Int32) -> Rows:
+        blocks = [(loaded[first : first + 4], loaded[first + 4]) for first in (0, 5)]
         tops = [mxfp4.top_scale(scales) for _, scales in blocks]
         drops = [top - mxfp4.block_scale(scales, quad) for top, (_, scales) in zip(tops, blocks, strict=True)]
         words = [mxfp4.widen(codes, drop) for (codes, _), drop in zip(blocks, drops, strict=True)]

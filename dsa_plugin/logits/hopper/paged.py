@@ -1,4 +1,4 @@
-"""Paged logits. One warp streams pages into a ring in shared memory, and several warpgroups score them.
+"""Paged logits. A few warps stream pages into a ring in shared memory, and several warpgroups score them.
 
 Keys are the MMA's rows and (draft token, head) pairs its columns, so the sum over heads stays within four lanes.
 """
@@ -17,8 +17,9 @@ from dsa_plugin.cute.memory import address
 from dsa_plugin.cute.sync import WARP, WARPGROUP
 from dsa_plugin.formats.index_cache import INDEX_DIM, SCALE_BYTES, VALUES_PER_BYTE, token_bytes
 from dsa_plugin.logits.hopper import mxfp4, queries, wide
-from dsa_plugin.logits.hopper.keys import KEY_FORMATS
+from dsa_plugin.logits.hopper.keys import KEY_FORMATS, Rows
 from dsa_plugin.logits.hopper.queries import Heads
+from dsa_plugin.logits.hopper.ring import Ring, Slot
 from dsa_plugin.logits.hopper.share import TILE, Batch, block_share, pages_at, skipped_tiles, tile_count
 
 MAX_COLUMNS = 256
@@ -35,6 +36,17 @@ class Run(NamedTuple):
     count: Int32
 
 
+def tiles_before_turn(taker: Int32, turns: int, step: Int32) -> Int32:
+    """From the block's tile `step` to the next one of `taker`, where `turns` warps or warpgroups take them in turn."""
+    return ptx.remainder(taker + (turns - 1) * step, turns)
+
+
+def own_key(warp: Int32) -> tuple[Int32, Int32]:
+    """The first of this lane's two rows of a tile, and which quarter of them it has."""
+    lane = sync.lane_index()
+    return 16 * (warp & 3) + (lane >> 2), lane & 3
+
+
 class PagedLogits:
     def __init__(
         self, heads: int, next_n: int, page_size: int, out_type: type, index_format: str, batching: str
@@ -42,20 +54,20 @@ class PagedLogits:
         # In prefill the next group of rows reads the same keys again.
         self.policy = memory.EVICT_FIRST if batching == "paged" else memory.EVICT_NORMAL
         self.heads, self.next_n, self.page_size, self.out_type = heads, next_n, page_size, out_type
-        self.keys, self.tile_bytes = KEY_FORMATS[index_format](heads * next_n), TILE * token_bytes(index_format)
-        self.scorers, self.stages = self.keys.scorers, self.keys.stages
-        # A parity cannot tell a stage's phase from the one two before, so a stage always has the same scorer.
-        assert self.stages % self.scorers == 0
+        self.keys = KEY_FORMATS[index_format](heads * next_n)
+        self.scorers, self.loaders = self.keys.scorers, self.keys.loaders
+        # A parity cannot tell a stage's phase from the one two before, so a stage always has the same users.
+        assert self.keys.stages % self.scorers == self.keys.stages % self.loaders == 0
         # Scorers take tiles in turn. If one MMA cannot hold all draft tokens, both take each tile, for half of them.
         self.turns = self.scorers if heads * next_n <= MAX_COLUMNS else 1
         self.tokens = -(-next_n * self.turns // self.scorers)
         self.columns = heads * self.tokens
         assert self.columns <= MAX_COLUMNS
+        # With few columns the next tile is rarely there yet, and waiting for it would only delay this one's logits.
+        self.loads_ahead = self.columns > 128
         self.shared = memory.SharedMemory()
         self.sQ = self.shared.take(next_n, heads * INDEX_DIM, wgmma.ALIGNMENT)
-        self.sKeys = self.shared.take(self.stages, self.tile_bytes, 128)
-        self.full = self.shared.take(self.stages, 8)
-        self.empty = self.shared.take(self.stages, 8)
+        self.ring = Ring(self.shared, self.keys.stages, TILE * token_bytes(index_format))
 
     @cute.jit
     def __call__(
@@ -97,18 +109,15 @@ class PagedLogits:
         mGroups: cute.Tensor | None,
         mOut: cute.Tensor,
     ) -> None:
-        thread, warp = sync.thread_index(), sync.warp_index()
-        if thread < self.stages:
-            sync.init_mbarrier(self.full[thread], 1)
-            sync.init_mbarrier(self.empty[thread], 4 * self.scorers // self.turns)
-        sync.sync_block()
+        warp = sync.warp_index()
+        self.ring.initialize(4 * self.scorers // self.turns)
         capacity = cutlass.min(mOut.shape[1], mTable.shape[1] * self.page_size)
         batch = Batch(mLengths, self.next_n, capacity, mStarts, mGroups)
         if warp >= 4 * self.scorers:
             if const_expr(self.columns > 128):
                 cute.arch.setmaxregister_decrease(40)
-            if warp == 4 * self.scorers:
-                self.walk(batch, self.load_run, (mCache, mTable))
+            if warp & 3 < self.loaders:
+                self.walk(batch, self.load_run, (mCache, mTable, warp & 3))
         else:
             if const_expr(self.columns > 128):
                 cute.arch.setmaxregister_increase(232)
@@ -131,12 +140,12 @@ class PagedLogits:
         columns = [ptx.divide(tile * TILE + token, self.page_size) for token in range(0, TILE, self.page_size)]
         return pages_at(mCache, mTable, table_row, columns)
 
-    def copy_tile(self, pages: list[Int64], tile: Int32, stage: Int32) -> None:
+    def copy_tile(self, pages: list[Int64], tile: Int32, slot: Slot) -> None:
         """A stage has the layout of a page of 64."""
-        keys, full = self.sKeys[stage], self.full[stage]
-        sync.expect_bytes(full, self.tile_bytes)
+        keys, full = slot.at, self.ring.full(slot)
+        sync.expect_bytes(full, self.ring.tile_bytes)
         if self.page_size == TILE:
-            memory.bulk_copy(keys, pages[0], self.tile_bytes, full, self.policy)
+            memory.bulk_copy(keys, pages[0], self.ring.tile_bytes, full, self.policy)
             return
         tokens, first = min(TILE, self.page_size), (tile * TILE) & (self.page_size - 1)
         for part, page in enumerate(pages):
@@ -146,16 +155,18 @@ class PagedLogits:
                 memory.bulk_copy(target, source, tokens * width, full, self.policy)
 
     @cute.jit
-    def load_run(self, mCache: cute.Tensor, mTable: cute.Tensor, run: Run) -> None:
-        """The lanes look up 32 tiles at once, then take turns to copy theirs."""
-        lane, (_, table_row, _, first_tile, step, count) = sync.lane_index(), run
+    def load_run(self, mCache: cute.Tensor, mTable: cute.Tensor, loader: Int32, run: Run) -> None:
+        """The lanes look up 32 of this loader's tiles at once, then take turns to copy theirs."""
+        lane, skip = sync.lane_index(), tiles_before_turn(loader, self.loaders, run.step)
+        count = ptx.ceil_divide(run.count - skip, self.loaders)
         for start in cutlass.range(0, count, WARP, unroll=1):
-            tile, (stage, phase) = first_tile + start + lane, sync.ring_place(step + start + lane, self.stages)
-            pages = [address(mCache, page) for page in self.pages_of(mCache, mTable, table_row, tile)]
+            index = skip + (start + lane) * self.loaders
+            tile, slot = run.first_tile + index, self.ring.slot(run.step + index)
+            pages = [address(mCache, page) for page in self.pages_of(mCache, mTable, run.table_row, tile)]
             for turn in cutlass.range(cutlass.min(WARP, count - start), unroll=1):
                 if lane == turn:
-                    sync.await_phase(self.empty[stage], phase - 1)
-                    self.copy_tile(pages, tile, stage)
+                    sync.await_phase(self.ring.empty(slot), slot.phase - 1)
+                    self.copy_tile(pages, tile, slot)
                 cute.arch.sync_warp()
 
     def stage_queries(self, heads: Heads) -> None:
@@ -168,9 +179,6 @@ class PagedLogits:
         memory.publish_to_async_proxy()
         sync.sync_group(1, threads)
 
-    def tiles_before_turn(self, scorer: Int32, step: Int32) -> Int32:
-        return (step ^ scorer) & 1 if self.turns == 2 else ptx.remainder(scorer + (self.turns - 1) * step, self.turns)
-
     def sum_heads(self, dots: list[Float32], gates: list[Float32], token: int) -> list[Float32]:
         """This lane's quarter of the sum over heads, for each of its two keys."""
         sums = [Float32(0), Float32(0)]
@@ -180,23 +188,20 @@ class PagedLogits:
                 sums[i // 2] = ptx.fma(gates[2 * octet + i % 2], dot + ptx.fabs(dot), sums[i // 2])
         return sums
 
-    def score_tile(self, gates: list[Float32], columns: Int32, step: Int32, warp: Int32, targets: list[Int64]) -> Int32:
-        """Returns the drop of this lane's keys."""
-        lane, (stage, phase) = sync.lane_index(), sync.ring_place(step, self.stages)
-        row, quad = 16 * (warp & 3) + (lane >> 2), lane & 3
-        sync.await_phase(self.full[stage], phase)
-        rows, dots = self.keys.load(self.sKeys[stage], row, quad), None
+    def start_multiplying(self, rows: Rows, columns: Int32, slot: Slot) -> list[Float32]:
+        dots = None
         for k, fragment in enumerate(wgmma.begin(rows.fragments)):
             dots = wgmma.multiply("e4m3", fragment, columns, k * wgmma.STEP_BYTES, self.columns, dots)
         wgmma.commit()
-        sync.arrive_for_warp(self.empty[stage])
-        dots = wgmma.finish(dots or [])
+        sync.arrive_for_warp(self.ring.empty(slot))
+        return dots or []
+
+    def store_logits(self, dots: list[Float32], gates: list[Float32], scale: Float32, targets: list[Int64]) -> None:
         # Four lanes trade the quarters of two draft tokens, and each ends with one logit. An odd last token repeats.
         tokens = [min(token, self.tokens - 1) for token in range(2 * len(targets))]
         quarters = [quarter for token in tokens for quarter in self.sum_heads(dots, gates, token)]
         for (_, total), target in zip(sync.scatter_reduce(add, quarters, (1, 2)), targets, strict=True):
-            memory.store_float(self.out_type, target, total * rows.scale)
-        return rows.drop
+            memory.store_float(self.out_type, target, total * scale)
 
     @cute.jit
     def score_run(
@@ -215,7 +220,7 @@ class PagedLogits:
         # With an odd number of draft tokens to share, both scorers write the middle one, to the same bits.
         token = scorer * (self.next_n - self.tokens)
         row = first_row + token
-        skip = self.tiles_before_turn(scorer, step)
+        skip = tiles_before_turn(scorer, self.turns, step)
         scales = None if const_expr(mQScales is None) else address(mQScales, 0, first_row)
         heads = Heads(address(mQ, 0, first_row), scales, address(mWeights, first_row))
         weights = queries.load_columns(Float32, address(mWeights, row), self.columns)
@@ -225,14 +230,29 @@ class PagedLogits:
             scales = queries.load_columns(Int32, address(mQScales, 0, row), self.columns)
             gates, wide_tokens = queries.fold_scales(gates, scales, self.tokens)
         columns = wgmma.descriptor(self.sQ[token])
-        position = first_tile * TILE + 16 * (warp & 3) + (lane >> 2) + 8 * (lane & 1)
+        position = first_tile * TILE + own_key(warp)[0] + 8 * (lane & 1)
         tokens = [cutlass.min(t + ((lane >> 1) & 1), self.tokens - 1) for t in range(0, self.tokens, 2)]
-        targets = [address(mOut, request * self.next_n + token + t, position) for t in tokens]
-        drop = Int32(0)
+        targets = ptx.pin([address(mOut, request * self.next_n + token + t, position + skip * TILE) for t in tokens])
+        slot, drop = self.ring.slot(step + skip), Int32(0)
+        loaded = []
+        if const_expr(self.loads_ahead):
+            self.ring.await_tile(slot, skip < count)
+            loaded = self.keys.load(slot.at, *own_key(warp))
         for i in cutlass.range(skip, count, self.turns, unroll=1):
-            offset = Int64(i * (TILE * mOut.element_type.width // 8))
-            moved = [target + offset for target in targets]
-            drop = cutlass.max(drop, self.score_tile(gates, columns, step + i, warp, moved))
+            if const_expr(self.loads_ahead):
+                rows = self.keys.rows(loaded, *own_key(warp))
+            else:
+                self.ring.await_tile(slot, True)
+                rows = self.keys.rows(self.keys.load(slot.at, *own_key(warp)), *own_key(warp))
+            dots = self.start_multiplying(rows, columns, slot)
+            slot, drop = self.ring.after(slot, self.turns), cutlass.max(drop, rows.drop)
+            if const_expr(self.loads_ahead):
+                self.ring.await_tile(slot, i + self.turns < count)
+            dots = wgmma.finish(dots)
+            if const_expr(self.loads_ahead):  # into the MMA's own registers; garbage after the last tile
+                loaded = self.keys.load(slot.at, *own_key(warp))
+            self.store_logits(dots, gates, rows.scale, targets)
+            targets = [target + self.turns * TILE * self.out_type.width // 8 for target in targets]
         if const_expr(self.keys.CAN_BE_WIDE):  # noqa: SIM102 (only the outer test is made while compiling)
             if (sync.ballot(drop > mxfp4.MAX_DROP) | wide_tokens) != 0:
                 cute.arch.sync_warp()  # orders the new stores after the other lanes' first ones
