@@ -4,11 +4,12 @@ One warp finds the shortest run that needs no more blocks than there are. A requ
 `mFirsts[request]` up to `mFirsts[request + 1]`, and `mOwners` gives each split's request.
 """
 
+from operator import add
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32
+from cutlass import Boolean, Float32, Int32
 
 from dsa_plugin.attention.hopper import TILE
 from dsa_plugin.cute import memory, ptx, sync
@@ -23,22 +24,24 @@ def visible_tokens(mLengths: cute.Tensor, request: Int32, token: Int32, next_n: 
 
 
 @cute.jit
-def _count_tiles(mLengths: cute.Tensor, mTiles: cute.Tensor, next_n: Int32, capacity: Int32) -> Int32:
-    """Stores each request's, and returns the most. A lane later reads only what it has stored."""
-    most = Int32(0)
+def _count_tiles(mLengths: cute.Tensor, mTiles: cute.Tensor, next_n: Int32, capacity: Int32) -> Float32:
+    """Stores each request's, and returns their sum. A lane later reads only what it has stored."""
+    total = Float32(0)
     for request in cutlass.range(sync.lane_index(), mLengths.shape[0], WARP, unroll=1):
         longest = Int32(0)
         for token in cutlass.range(next_n - mLengths.shape[1], next_n, unroll=1):
             longest = cutlass.max(longest, visible_tokens(mLengths, request, token, next_n, capacity))
         tiles = ptx.ceil_divide(longest, TILE)
         memory.store(address(mTiles, request), tiles)
-        most = cutlass.max(most, tiles)
-    return sync.warp_reduce("max.s32", most)
+        total += Float32(tiles)
+    return sync.butterfly(add, total, (1, 2, 4, 8, 16))
 
 
 @cute.jit
-def _shortest_run(mTiles: cute.Tensor, requests: Int32, blocks: Int32, most_tiles: Int32) -> Int32:
-    too_short, enough = Int32(0), cutlass.max(most_tiles, 1)
+def _shortest_run(mTiles: cute.Tensor, requests: Int32, blocks: Int32, total: Float32) -> Int32:
+    """At best no block is idle, and at worst each request leaves one almost so. The margins cover rounding."""
+    too_short = Int32(0.99 * total * ptx.reciprocal(Float32(blocks)))
+    enough = Int32(1.01 * total * ptx.reciprocal(Float32(blocks - requests))) + 1
     while enough - too_short > 1:
         run, needed = (too_short + enough) >> 1, Int32(0)
         for request in cutlass.range(sync.lane_index(), requests, WARP, unroll=1):
