@@ -43,12 +43,8 @@ def first_able(
         return next(backend for backend in backends if objection(backend, problem, faults) is None)
     if requested not in by_name:
         raise ValueError(f"unknown {stage} backend {requested!r}: expected one of auto, {', '.join(by_name)}")
-
-    def bar(backend: Backend) -> str | None:
-        return None if isinstance(reason := objection(backend, problem, faults), Caveat) else reason
-
-    if reason := bar(by_name[requested]):
-        able = next(backend.NAME for backend in backends if not bar(backend))
+    if reason := bar(by_name[requested], problem, faults):
+        able = next(backend.NAME for backend in backends if not bar(backend, problem, faults))
         raise ValueError(f"{stage} backend {requested} {reason}; {able} can serve this call")
     return by_name[requested]
 
@@ -63,6 +59,11 @@ def choose(stage: str, backends: Sequence[AnyBackend], requested: str, problem: 
 
 def objection(backend: Backend, problem: Any, faults: Mapping[str, str] | None) -> str | None:
     return (faults or {}).get(backend.NAME) or backend.refusal(problem)
+
+
+def bar(backend: Backend, problem: Any, faults: Mapping[str, str] | None) -> str | None:
+    """An objection that holds even for a caller who names the backend."""
+    return None if isinstance(reason := objection(backend, problem, faults), Caveat) else reason
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """From a config and a model's shapes to the backend of each stage, chosen once at start-up."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,7 +29,10 @@ Faults = Mapping[str, Mapping[str, str]]
 
 @dataclass(frozen=True)
 class ModelShape:
-    """What one rank sees of a model. With `prefill`, selection also takes ragged batches."""
+    """What one rank sees of a model. With `prefill`, selection also takes ragged batches.
+
+    `in_engine`, `auto` passes over the portable kernels, since the engine's own are faster wherever we have measured.
+    """
 
     index_heads: int
     heads: int
@@ -38,6 +41,7 @@ class ModelShape:
     next_ns: tuple[int, ...] = (1,)
     page_size: int = 64
     prefill: bool = False
+    in_engine: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,10 +104,16 @@ class Stage(NamedTuple):
 def stages(config: DSAConfig, shape: ModelShape, device: torch.device) -> dict[str, Stage]:
     logits = LogitsProblem(device, shape.index_heads, shape.page_size, config.index_format)
     attention = AttentionProblem(device, shape.kv_format, shape.heads, shape.top_k)
+    topk = TopkProblem(device, shape.page_size, shape.top_k)
+
+    def stage(backends: Iterable[Any], requested: str, problem: Any) -> Stage:
+        skipped = "triton" if shape.in_engine and requested == "auto" else None
+        return Stage([backend for backend in backends if skipped != backend.NAME], requested, problem)
+
     return {
-        "logits": Stage(list(schedule.BACKENDS.values()), config.logits_backend, logits),
-        "top-k": Stage(topk_op.BACKENDS, config.topk_backend, TopkProblem(device, shape.page_size, shape.top_k)),
-        "attention": Stage(attention_op.BACKENDS, config.attention_backend, attention),
+        "logits": stage(schedule.BACKENDS.values(), config.logits_backend, logits),
+        "top-k": stage(topk_op.BACKENDS, config.topk_backend, topk),
+        "attention": stage(attention_op.BACKENDS, config.attention_backend, attention),
     }
 
 

@@ -94,13 +94,16 @@ def test_an_explicit_backend_says_why_not_and_who_can():
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0), (12, 0)])
-def test_other_gpus_get_the_reference_and_a_warning(monkeypatch, caplog, capability):
+def test_other_gpus_get_the_portable_kernels(monkeypatch, caplog, capability):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert choose_backend("auto", LogitsProblem(torch.device("cuda"), 32, 64)).NAME == "triton"
+    assert not caplog.text
+
+
+def test_an_older_gpu_gets_the_reference_and_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     assert choose_backend("auto", LogitsProblem(torch.device("cuda"), 32, 64)).NAME == "torch"
-    assert (
-        "slow torch reference: cute_dsl needs a Hopper GPU, not compute capability {}.{}".format(*capability)
-        in caplog.text
-    )
+    assert "slow torch reference: cute_dsl needs a Hopper GPU, not compute capability 7.5" in caplog.text
 
 
 def test_hopper_gets_our_kernel_where_it_takes_the_shape(monkeypatch):

@@ -110,5 +110,5 @@ def test_clusters_fit_one_wave(rows, sms):
 
 def test_a_plan_does_not_warn_of_a_reference_that_may_never_run(monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 6))
-    assert make_plan(DSAConfig(), ModelShape(32, 8), "cuda").topk_backend == "torch"
+    assert make_plan(DSAConfig(), ModelShape(32, 8, in_engine=True), "cuda").topk_backend == "torch"
     assert not caplog.text

@@ -12,6 +12,7 @@ from dsa_plugin.cli import app
 from dsa_plugin.plan import ModelShape, make_plan
 from dsa_plugin.self_check import checked_plan, fault_of
 from dsa_plugin.topk import cute_dsl, reference
+from dsa_plugin.triton_common import launch
 
 SHAPE = ModelShape(index_heads=32, heads=8, top_k=256)
 CPU = torch.device("cpu")
@@ -121,3 +122,13 @@ def test_the_served_models_pass_on_a_gpu(index_format, kv_format, index_heads, h
     shape = ModelShape(index_heads, heads, kv_format=kv_format, next_ns=(4, 6), prefill=True)
     plan, faults = checked_plan(DSAConfig(index_format=index_format), shape, "cuda")
     assert (set(plan.backends.values()), faults) == ({"cute_dsl"}, {})
+
+
+@pytest.mark.gpu(portable=True)
+@pytest.mark.parametrize(("index_format", "kv_format"), [("fp8", "fp8"), ("mxfp4", "bf16")])
+def test_the_portable_kernels_pass_as_an_a100_would_run_them(monkeypatch, index_format, kv_format):
+    """It has no e4m3 instructions and no dependent launch."""
+    monkeypatch.setattr(launch, "gpu_of", lambda _device: launch.Gpu((8, 0), 108))
+    backends = {f"{stage}_backend": "triton" for stage in ("logits", "topk", "attention")}
+    shape = ModelShape(64, 16, kv_format=kv_format, next_ns=(3,))
+    assert checked_plan(DSAConfig(index_format=index_format, **backends), shape, "cuda")[1] == {}

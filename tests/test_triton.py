@@ -61,7 +61,7 @@ def test_the_interpreter():
     [
         ((7, 5), 64, "needs an NVIDIA GPU from SM80 on, not compute capability 7.5"),
         ((8, 0), 65, "takes 1 to 64 heads, not 65"),
-        ((12, 0), 64, backends.NOT_RUN),
+        ((12, 0), 64, None),
     ],
 )
 def test_refusals(monkeypatch, capability, heads, reason):

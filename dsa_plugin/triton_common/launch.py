@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsa_plugin.backends import NOT_RUN, gpu_refusal
+from dsa_plugin.backends import gpu_refusal
 from dsa_plugin.checks import VECTOR_BYTES
 
 
@@ -33,9 +33,9 @@ def gpu_of(device: torch.device) -> Gpu:
     return Gpu((found.major, found.minor), found.multi_processor_count)
 
 
-def refusal(device: torch.device, limit: str | None = None) -> str:
+def refusal(device: torch.device, limit: str | None = None) -> str | None:
     """`limit` is the stage's own reason to refuse, if it has one."""
-    return gpu_refusal(device, "an NVIDIA GPU from SM80 on", lambda found: found >= (8, 0)) or limit or NOT_RUN
+    return gpu_refusal(device, "an NVIDIA GPU from SM80 on", lambda found: found >= (8, 0)) or limit
 
 
 def vector_stride(tensor: torch.Tensor, dim: int) -> int:

@@ -7,7 +7,7 @@ import torch
 from sglang.srt.runtime_context import get_parallel, get_spec
 
 from dsa_plugin import plan as planning
-from dsa_plugin.backends import Caveat, objection
+from dsa_plugin.backends import bar
 from dsa_plugin.config import DSAConfig
 from dsa_plugin.plan import Faults, ModelShape, Plan
 from dsa_sglang import allow_list, flags, gpu, prefill, sm100_logits
@@ -33,6 +33,7 @@ class Stages:
             kv_format=self.kv_format,
             next_ns=tuple(sorted({1, get_spec().speculative_num_draft_tokens or 1})),
             page_size=allow_list.PAGE_SIZE,
+            in_engine=True,
         )
         asked = self.config.logits_backend, self.config.topk_backend
         return dataclasses.replace(shape, prefill=not prefill.why_not_selection(self.config, shape, *asked))
@@ -91,7 +92,6 @@ class Stages:
         return "no kernel passed its self-check" if stage in faults else "the plugin has no kernel for this shape"
 
     def _nameable(self, stage: str, faults: Faults) -> list[str]:
-        backends, _, problem = planning.stages(self.config, self.shape, self.device)[stage]
-        return [
-            backend.NAME for backend in backends if isinstance(objection(backend, problem, faults.get(stage)), Caveat)
-        ]
+        shape = dataclasses.replace(self.shape, in_engine=False)
+        (*kernels, _reference), _, problem = planning.stages(self.config, shape, self.device)[stage]
+        return [kernel.NAME for kernel in kernels if not bar(kernel, problem, faults.get(stage))]

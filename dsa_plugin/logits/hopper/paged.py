@@ -252,7 +252,7 @@ class PagedLogits:
             if const_expr(self.loads_ahead):  # into the MMA's own registers; garbage after the last tile
                 loaded = self.keys.load(slot.at, *own_key(warp))
             self.store_logits(dots, gates, rows.scale, targets)
-            targets = [target + self.turns * TILE * self.out_type.width // 8 for target in targets]
+            targets = [target + self.turns * TILE * mOut.element_type.width // 8 for target in targets]
         if const_expr(self.keys.CAN_BE_WIDE):  # noqa: SIM102 (only the outer test is made while compiling)
             if (sync.ballot(drop > mxfp4.MAX_DROP) | wide_tokens) != 0:
                 cute.arch.sync_warp()  # orders the new stores after the other lanes' first ones

@@ -18,6 +18,7 @@ from dsa_plugin.attention import cute_dsl as attention
 from dsa_plugin.attention import reference as attention_reference
 from dsa_plugin.logits import cute_dsl as logits
 from dsa_plugin.logits import reference as logits_reference
+from dsa_plugin.selection import ragged
 from dsa_plugin.topk import cute_dsl as topk
 from dsa_plugin.topk import reference as topk_reference
 
@@ -30,6 +31,7 @@ def working_kernels(monkeypatch):
     for kernel, reference in ((logits, logits_reference), (topk, topk_reference), (attention, attention_reference)):
         monkeypatch.setattr(kernel, "refusal", lambda _problem: None)
         monkeypatch.setattr(kernel, "run", mock.Mock(side_effect=reference.run))
+    monkeypatch.setattr(ragged, "cute_topk", None)  # so that prefill goes through those too
     monkeypatch.setattr(plan, "load_all", lambda _kernels: None)
     yield
     self_check.fault_of.cache_clear()

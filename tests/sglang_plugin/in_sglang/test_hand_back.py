@@ -66,7 +66,9 @@ def test_target_and_draft_are_taken_over_with_one_line(start, start_up_lines, mo
     (line,) = start_up_lines()
     assert ON_PLUGIN.fullmatch(line)
     heads = model.config["index_n_heads"], model.config["num_attention_heads"]
-    shape = plan.ModelShape(*heads, top_k=128, kv_format="fp8" if kv else "bf16", next_ns=(1, 4), prefill=True)
+    shape = plan.ModelShape(
+        *heads, top_k=128, kv_format="fp8" if kv else "bf16", next_ns=(1, 4), prefill=True, in_engine=True
+    )
     assert [call.args[0].shape for call in load_kernels.call_args_list] == [shape] * 4
 
 
@@ -256,7 +258,7 @@ def test_the_defaults_on_a_hopper(start, start_up_lines, decide_for_gpu, sglang_
     with mock.patch("dsa_sglang.preflight.process_model_config") as preflight:
         backend = decide_for_gpu(start(f"{FP8} {mtp(3)}"))
     assert not preflight.called
-    shape = plan.ModelShape(64, 16, top_k=128, next_ns=(1, 4), prefill=True)
+    shape = plan.ModelShape(64, 16, top_k=128, next_ns=(1, 4), prefill=True, in_engine=True)
     assert backend._plan == plan.Plan(shape, *["cute_dsl"] * 3, use_pdl=True, max_native_next_n=8, prefill_next_n=8)
     assert (backend.dsa_prefill_impl, backend.dsa_decode_impl) == ("fa3", "fa3")
     (line,) = start_up_lines()
