@@ -1,6 +1,7 @@
 """`python -m e2e.decode_time`: the GPU time of a decode step and of one layer in a real server, stock and plugin.
 
-It times the CUDA graphs, not the wall clock: with four layers, the host takes most of a step.
+It times the CUDA graphs, not the wall clock: with four layers, the host takes most of a step. A second table has
+the wall time of prefill turns.
 """
 
 import statistics
@@ -13,6 +14,7 @@ from pathlib import Path
 from e2e.layer_time import LayerTime, middle_layer_time
 from e2e.server import GpuEvent, Server, mtp_flags
 from e2e.stand_in import STAND_INS, random_prompt
+from e2e.turn_time import NEW_TOKENS, first_token_ms
 
 _CONTEXT = 32768
 # The batch sizes for each model and number of MTP steps. Filling the caches is most of the work.
@@ -22,6 +24,8 @@ TIMED_STEPS = 12
 _COLUMNS = ("step", *LayerTime._fields)
 # Servers start and stop their profilers side by side, but only one decodes at a time.
 _GPU = threading.Lock()
+# A model, its MTP steps and a switch.
+_Key = tuple[str, int, str]
 
 
 def server_flags(batches: tuple[int, ...], steps: int) -> list[str]:
@@ -64,8 +68,8 @@ def median_times(graphs: list[list[list[GpuEvent]]]) -> list[float]:
     return [step, *map(statistics.median, zip(*layers, strict=True))]
 
 
-def measure(folder: Path) -> dict[tuple[str, int, str], dict[int, list[float]]]:
-    """For each model, number of MTP steps and switch, the times at each batch size. Logs go to `folder`."""
+def measure(folder: Path) -> tuple[dict[_Key, dict[int, list[float]]], dict[_Key, list[float]]]:
+    """Each server's decode times at each batch size, and without MTP its turns' times. Logs go to `folder`."""
     keys = [(*case, switch) for case in _CASES for switch in _SWITCHES]
     with ThreadPoolExecutor(len(keys)) as pool, ExitStack() as stack:
         models = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -77,21 +81,29 @@ def measure(folder: Path) -> dict[tuple[str, int, str], dict[int, list[float]]]:
         prompts = [random_prompt(_CONTEXT, seed) for seed in range(max(map(max, _CASES.values())))]
         list(pool.map(fill_prefix_cache, servers, [prompts[: max(_CASES[key[:2]])] for key in keys]))
 
-        def times(server: Server, key: tuple[str, int, str]) -> dict[int, list[float]]:
+        def times(server: Server, key: _Key) -> dict[int, list[float]]:
             return {batch: median_times(profile_steps(server, prompts[:batch], key[1])) for batch in _CASES[key[:2]]}
 
-        return dict(zip(keys, pool.map(times, servers, keys), strict=True))
+        decode = dict(zip(keys, pool.map(times, servers, keys), strict=True))
+        plain = {key: server for key, server in zip(keys, servers, strict=True) if not key[1]}
+        return decode, {key: [first_token_ms(plain[key], prompts[0], new) for new in NEW_TOKENS] for key in plain}
+
+
+def _cells(stock: list[float], plugin: list[float]) -> list[str]:
+    return [f"{theirs:.1f} / {ours:.1f}".rjust(17) for theirs, ours in zip(stock, plugin, strict=True)]
 
 
 def main() -> None:
-    times = measure(Path(tempfile.mkdtemp(prefix="decode-time-")))  # Kept: a server's errors point to its log.
+    times, turns = measure(Path(tempfile.mkdtemp(prefix="decode-time-")))  # Kept: a server's errors point to its log.
     print("Microseconds, as stock / plugin")
     print("model     MTP  batch", *(f"{column:>17}" for column in _COLUMNS))
     for (name, steps), batches in _CASES.items():
         for batch in batches:
-            stock, plugin = (times[name, steps, switch][batch] for switch in _SWITCHES)
-            cells = (f"{theirs:.1f} / {ours:.1f}".rjust(17) for theirs, ours in zip(stock, plugin, strict=True))
-            print(f"{name:9} {steps:3} {batch:6}", *cells)
+            print(f"{name:9} {steps:3} {batch:6}", *_cells(*(times[name, steps, on][batch] for on in _SWITCHES)))
+    print(f"Milliseconds to the first token after {_CONTEXT} cached ones, by new tokens")
+    print("model    ", *(f"{new:17}" for new in NEW_TOKENS))
+    for name in STAND_INS:
+        print(f"{name:9}", *_cells(*(turns[name, 0, on] for on in _SWITCHES)))
 
 
 if __name__ == "__main__":
