@@ -21,7 +21,8 @@ import requests
 
 _HOST = "127.0.0.1"
 # Below the ephemeral range, where another process could take a port before the server binds it.
-_PORTS = iter(range(21000, 32000))
+# Commands that run at the same time start at different ports, for the same reason.
+_PORTS = iter(range(21000 + os.getpid() % 100 * 100, 32000))
 _GPU_EVENTS = ("kernel", "gpu_memset", "gpu_memcpy")
 
 
