@@ -59,6 +59,19 @@ def test_every_partition_with_rising_scores_and_holes(monkeypatch, kv_format, bl
     check_rising_scores_and_holes("cute_dsl", "cuda", kv_format, heads=72)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("block_heads", [8, 16])
+def test_paired_blocks_with_rising_scores_and_holes(monkeypatch, block_heads):
+    monkeypatch.setattr(cute_dsl, "partition", lambda *_: [cute_dsl.Launch(4, block_heads, 1, paired=True)])
+    check_rising_scores_and_holes("cute_dsl", "cuda", "fp8", heads=72)
+
+
+@both_formats
+@pytest.mark.parametrize("heads", [8, 12, 64])
+def test_a_prefills_rows(gpu_backend, kv_format, heads):
+    check(queries(700, heads, "cuda"), poisoned_cache(kv_format, "cuda"), picks(700, "cuda"), gpu_backend)
+
+
 @pytest.mark.gpu(portable=True)
 @both_formats
 @pytest.mark.parametrize("splits", [1, 3, 17, 32])

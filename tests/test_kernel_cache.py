@@ -36,7 +36,7 @@ COVER = [
         for paged, shifted in ((True, False), (False, False), (False, True))
         for starts in (False, True)
     ),
-    *dict.fromkeys(attention.kernels("fp8", 128) + attention.kernels("bf16", 128)),
+    *dict.fromkeys(attention.kernels("fp8", 8) + attention.kernels("fp8", 128) + attention.kernels("bf16", 128)),
     # The largest dense variants. The simulator's tests compile the merges, and smaller ones.
     *(dense.kernels(kv_format, 64)[1] for kv_format in ("fp8", "fp16")),
 ]

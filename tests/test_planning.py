@@ -99,7 +99,7 @@ def test_launches_cover_the_rows_with_kernels_loaded_at_start_up(kv_format, rows
     loaded = [kernel.parameters for kernel in attention.kernels(kv_format, heads)]
     for launch in launches:
         assert 1 <= launch.splits <= min(32, -(-k // 64))
-        assert (kv_format, launch.block_heads, launch.splits > 1) in loaded
+        assert (kv_format, launch.block_heads, launch.splits > 1, launch.paired) in loaded
 
 
 @given(rows=st.integers(1, 5000), sms=st.sampled_from([16, 78, 114, 132]))

@@ -35,7 +35,7 @@ def exercise_every_path():
             dsa_plugin.topk(scores, ints([width] * rows, "cuda"), 2048, starts=ints([1] * rows, "cuda"))
     for kv_format in ("fp8", "bf16"):
         cache = kv_cache(100, kv_format, "cuda")
-        for rows, heads, k in [(1, 4, 2048), (3, 12, 65), (20, 100, 300), (133, 100, 70), (133, 8, 1)]:
+        for rows, heads, k in [(1, 4, 2048), (3, 12, 65), (20, 100, 300), (133, 100, 70), (133, 8, 1), (400, 12, 130)]:
             indices = torch.randint(-20, 110, (rows, k), dtype=torch.int32, device="cuda")
             dsa_plugin.sparse_mla(torch.randn(rows, heads, 576, device="cuda").bfloat16(), cache, indices, SCALE)
     for kv_format in ("fp8", "fp16"):

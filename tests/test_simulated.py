@@ -117,11 +117,16 @@ def test_selection():
 
 # Both kinds of MMA in both formats, no merge and both merges. A single split wraps the ring.
 @pytest.mark.parametrize(
-    ("kv_format", "block_heads", "splits"),
-    [("fp8", 8, 1), ("fp8", 16, 9), ("fp8", 32, 1), ("fp8", 64, 2), ("bf16", 16, 2), ("bf16", 64, 1)],
+    ("kv_format", "launch"),
+    [
+        *(("fp8", launch) for launch in [(8, 1), (16, 9), (16, 1, True), (32, 1), (64, 2)]),
+        *(("bf16", launch) for launch in [(16, 2), (64, 1)]),
+    ],
+    ids=str,
 )
-def test_attention_with_rising_scores_and_holes(monkeypatch, kv_format, block_heads, splits):
-    monkeypatch.setattr(cute_dsl, "partition", lambda *_: [cute_dsl.Launch(3, block_heads, splits)])
+def test_attention_with_rising_scores_and_holes(monkeypatch, kv_format, launch):
+    block_heads = launch[0]
+    monkeypatch.setattr(cute_dsl, "partition", lambda *_: [cute_dsl.Launch(3, *launch)])
     cache = attention.poisoned_cache(kv_format, "cpu", torch.linspace(0.1, 8, attention.SLOTS)[:, None])
     indices = attention.picks(3, "cpu", 700).sort().values
     indices[1, 100:400] = indices[1, ::3] = indices[2] = -1

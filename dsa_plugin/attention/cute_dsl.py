@@ -7,7 +7,14 @@ import torch
 
 from dsa_plugin.attention.hopper import MERGE_TEAMS, RECORD_BYTES
 from dsa_plugin.attention.interface import AttentionProblem
-from dsa_plugin.attention.partition import Launch, block_head_counts, merge_blocks_per_sm, merge_teams, partition
+from dsa_plugin.attention.partition import (
+    Launch,
+    block_head_counts,
+    can_pair,
+    merge_blocks_per_sm,
+    merge_teams,
+    partition,
+)
 from dsa_plugin.backends import hopper_refusal, sm_count
 from dsa_plugin.cute.cache import Kernel
 from dsa_plugin.formats.kv_cache import kv_format_of
@@ -20,8 +27,8 @@ def refusal(problem: AttentionProblem) -> str | None:
 
 
 @functools.cache
-def _attend_kernel(kv_format: str, block_heads: int, split: bool) -> Kernel:
-    return Kernel("attention.hopper.sparse", kv_format, block_heads, split)
+def _attend_kernel(kv_format: str, block_heads: int, split: bool, paired: bool) -> Kernel:
+    return Kernel("attention.hopper.sparse", kv_format, block_heads, split, paired)
 
 
 @functools.cache
@@ -31,16 +38,18 @@ def _merge_kernel(teams: int) -> Kernel:
 
 def kernels(kv_format: str, heads: int) -> list[Kernel]:
     """Every kernel that some batch size can need."""
-    both = (False, True)
-    attend = [_attend_kernel(kv_format, size, split) for size in block_head_counts(heads) for split in both]
+    sizes = block_head_counts(heads)
+    attend = [_attend_kernel(kv_format, size, split, False) for size in sizes for split in (False, True)]
+    if can_pair(kv_format, heads):
+        attend.append(_attend_kernel(kv_format, sizes[-1], False, True))
     return attend + [_merge_kernel(teams) for teams in MERGE_TEAMS]
 
 
 def _launch(
     launch: Launch, tensors: Sequence[torch.Tensor], kv_cache: torch.Tensor, softmax_scale: float, use_pdl: bool
 ) -> None:
-    (rows, block_heads, splits), (q_latent, q_rope, indices, out) = launch, tensors
-    attend = _attend_kernel(kv_format_of(kv_cache.dtype), block_heads, splits > 1).launch
+    (rows, block_heads, splits, paired), (q_latent, q_rope, indices, out) = launch, tensors
+    attend = _attend_kernel(kv_format_of(kv_cache.dtype), block_heads, splits > 1, paired).launch
     if splits == 1:
         attend(q_latent, q_rope, kv_cache, indices, out, softmax_scale, splits, use_pdl)
         return

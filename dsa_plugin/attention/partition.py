@@ -4,7 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from dsa_plugin.attention.hopper import BLOCK_HEADS, MAX_SPLITS, MERGE_TEAMS, SPLITS_PER_THREAD, TILE
+from dsa_plugin.attention.hopper import BLOCK_HEADS, MAX_SPLITS, MERGE_TEAMS, PREFILL_ROWS, SPLITS_PER_THREAD, TILE
 from dsa_plugin.formats.kv_cache import TOKEN_BYTES
 
 # What a block takes for a tile when memory keeps up, by format and heads a block.
@@ -21,10 +21,16 @@ class Launch(NamedTuple):
     rows: int
     block_heads: int
     splits: int
+    paired: bool = False
 
 
 def block_head_counts(heads: int) -> list[int]:
     return [size for size in BLOCK_HEADS if size == 8 or size < 2 * heads]
+
+
+def can_pair(kv_format: str, heads: int) -> bool:
+    """Whether two blocks fit an SM. Each is slower, but together they hide each other's latencies."""
+    return kv_format == "fp8" and heads <= 16
 
 
 def merge_teams(splits: int) -> int:
@@ -40,6 +46,8 @@ def merge_blocks_per_sm(blocks: int, sms: int) -> int:
 def partition(kv_format: str, rows: int, heads: int, k: int, sms: int) -> tuple[Launch, ...]:
     """The fastest launches, for consecutive rows. Those that would start a nearly empty wave get their own."""
     tiles, sizes = -(-k // TILE), block_head_counts(heads)
+    if rows >= PREFILL_ROWS and can_pair(kv_format, heads):
+        return (Launch(rows, sizes[-1], 1, paired=True),)
 
     def blocks_per_row(launch: Launch) -> int:
         return -(-heads // launch.block_heads) * launch.splits

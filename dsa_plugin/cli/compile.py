@@ -8,6 +8,7 @@ import torch
 import typer
 
 from dsa_plugin.attention.hopper import BLOCK_HEADS
+from dsa_plugin.attention.partition import block_head_counts
 from dsa_plugin.backends import choice_refusal
 from dsa_plugin.cute.cache import cache_dir
 from dsa_plugin.dense import cute_dsl as dense_attention
@@ -39,9 +40,10 @@ def compile_kernels(
     _require("next_n", next_n, range(1, logits.MAX_NEXT_N + 1))
     _require("page size", page_size, logits.PAGE_SIZES)
     _require("index format", index_format, INDEX_FORMATS)
+    sizes = block_head_counts(heads)
     shapes = [
-        ModelShape(indexer, heads, kv_format=kv_format, next_ns=tuple(next_n), page_size=page, prefill=True)
-        for indexer, kv_format, page in itertools.product(index_heads, TOKEN_BYTES, page_size)
+        ModelShape(indexer, size, kv_format=kv_format, next_ns=tuple(next_n), page_size=page, prefill=True)
+        for indexer, size, kv_format, page in itertools.product(index_heads, sizes, TOKEN_BYTES, page_size)
     ]
     backends, limit = (logits.NAME,) * 3, logits.MAX_NEXT_N
     plans = [Plan(shape, *backends, True, limit, keys, limit) for shape in shapes for keys in index_format]

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 import dsa_plugin
+from dsa_plugin.attention.hopper import PREFILL_ROWS
 from dsa_plugin.formats.index_cache import INDEX_DIM, read_index_pages
 from dsa_plugin.formats.kv_cache import QK_DIM
 from dsa_plugin.lengths import row_lengths
@@ -149,8 +150,8 @@ def _attention(plan: Plan, device: torch.device, draw: torch.Generator) -> str |
     q = _normal(draw, len(indices), heads, QK_DIM).bfloat16()
     expected = dsa_plugin.sparse_mla(q, cache, indices, scale, backend="torch").float().flatten(1)
 
-    # Few rows are split over the GPU, and many are not.
-    for copies in (1, 44) if device.type == "cuda" else (1,):
+    # Few rows are split over the GPU, many are not, and a prefill's may have a kernel of their own.
+    for copies in (1, 44, PREFILL_ROWS // len(indices)) if device.type == "cuda" else (1,):
         inputs = q.to(device).repeat(copies, 1, 1), cache.to(device), indices.to(device).repeat(copies, 1)
         out = dsa_plugin.sparse_mla(*inputs, scale, backend=plan.attention_backend, use_pdl=plan.use_pdl)
         errors = (out.cpu().float().view(copies, *expected.shape) - expected).norm(dim=2)

@@ -18,6 +18,7 @@ THREADS = MATH_THREADS + WARPGROUP
 NO_PEAK = -1e30
 # Registers a thread, by heads a block. With few heads the scorer holds the queries; with many the outputs are large.
 _REGISTERS = {8: (184, 144, 40), 16: (232, 120, 40), 32: (200, 136, 40), 64: (136, 176, 24)}
+_PAIRED_REGISTERS = (104, 64, 24)
 
 
 class Barrier(enum.IntEnum):
@@ -37,11 +38,14 @@ class Work(NamedTuple):
 
 
 class Block:
-    def __init__(self, kv_format: str, heads: int, dense: bool = False) -> None:
-        self.tokens, self.heads = FORMATS[kv_format], heads
-        self.score_registers, self.value_registers, self.gather_registers = _REGISTERS[heads]
-        self.stages = self.tokens.stages
-        self.products = WarpProducts(heads) if heads <= 16 else WarpgroupProducts(heads, self.tokens.scaled)
+    """`paired` blocks share an SM in twos, so each has half of its registers and shared memory."""
+
+    def __init__(self, kv_format: str, heads: int, dense: bool = False, paired: bool = False) -> None:
+        self.tokens, self.heads, self.per_sm = FORMATS[kv_format], heads, 1 + paired
+        registers = _PAIRED_REGISTERS if paired else _REGISTERS[heads]
+        self.score_registers, self.value_registers, self.gather_registers = registers
+        self.stages = 2 if paired else self.tokens.stages
+        self.products = WarpProducts(heads, paired) if heads <= 16 else WarpgroupProducts(heads, self.tokens.scaled)
         # The weights and what goes with them have a second buffer where it fits.
         self.buffers = 1 if heads == 64 and not self.tokens.scaled else 2
         self.shared = memory.SharedMemory()

@@ -113,9 +113,8 @@ class DenseMla:
             first_tile, tiles = roles.split_tiles(ptx.ceil_divide(longest, TILE), split - first, end - first)
             work = Work(request, first_head, first_tile, tiles, shortest)
             write = functools.partial(_write, block, work, split, end - first, mPartials, mOut)
-            roles.attend(
-                block, work, warp, mQ, mQ, softmax_scale, groups, Pages(mCache, mTable, request, longest), write
-            )
+            pages = Pages(mCache, mTable, request, longest)
+            roles.attend(block, work, warp, mQ, mQ, softmax_scale, groups > 1, pages, write)
 
 
 def build(kv_format: str, block_heads: int) -> tuple[Any, ...]:

@@ -47,8 +47,8 @@ class WarpProducts:
 
     key_gain = 1.0
 
-    def __init__(self, heads: int) -> None:
-        self.heads = heads
+    def __init__(self, heads: int, few_registers: bool) -> None:
+        self.heads, self.few_registers = heads, few_registers
 
     def _b_fragments(self, b: Int32) -> Iterator[list[list[Int32]]]:
         """For each step, B of each 8 heads."""
@@ -63,14 +63,18 @@ class WarpProducts:
         return [item for i, words in enumerate(b) for item in ptx.warp_multiply(kind, a, words, sums[4 * i :][:4])]
 
     def hold(self, queries: Int32) -> Any:
-        """The queries stay in registers: fetching them for each tile would double the load on shared memory."""
-        return list(islice(self._b_fragments(queries), QK_DIM // 16))
+        """In registers, if they fit: fetching the queries for each tile doubles the load on shared memory."""
+        return queries if self.few_registers else list(self._query_fragments(queries))
+
+    def _query_fragments(self, queries: Int32) -> Iterator[list[list[Int32]]]:
+        return islice(self._b_fragments(queries), QK_DIM // 16)
 
     def dots(self, keys: Sequence[Piece], scalings: list[KeyScaling], queries: Any) -> Accumulator:
         # An MMA takes four times as long to finish as to issue, so several chains run side by side.
         width, zeros = max(1, (16 if scalings[0].ratios else 32) // self.heads), [Float32(0)] * (self.heads // 2)
         chains: dict[tuple[int, int], Accumulator] = {}
-        for step, ((piece, a), b) in enumerate(zip(_fragments(keys, ahead=4), queries, strict=True)):
+        ahead, queries = (2, self._query_fragments(queries)) if self.few_registers else (4, queries)
+        for step, ((piece, a), b) in enumerate(zip(_fragments(keys, ahead), queries, strict=True)):
             chain = piece.group, step % width
             chains[chain] = self._multiply(piece.kind, a, b, chains.get(chain, zeros))
         if not scalings[0].ratios:
@@ -86,7 +90,7 @@ class WarpProducts:
         b, outputs = list(islice(self._b_fragments(weights), wgmma.STEPS_PER_ROW)), list(outputs)
         if ratios:
             b = [[_scaled("f16", words, factors) for words in step] for step, factors in zip(b, ratios, strict=True)]
-        for index, (piece, a) in enumerate(_fragments(values, ahead=len(values))):
+        for index, (piece, a) in enumerate(_fragments(values, ahead=1 if self.few_registers else len(values))):
             part, step = _place(index, len(outputs))
             outputs[part] = self._multiply(piece.kind, a, b[step], outputs[part])
         return outputs

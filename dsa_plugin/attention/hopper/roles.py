@@ -8,7 +8,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 
 from dsa_plugin.attention.hopper.block import NO_PEAK, THREADS, Block, Work
 from dsa_plugin.attention.hopper.gather import Source, gather
@@ -20,7 +20,12 @@ from dsa_plugin.cute import memory, ptx, sync
 
 
 def launch_options(block: Block) -> dict[str, Any]:
-    return {"block": (THREADS, 1, 1), "smem": block.shared.size, "min_blocks_per_mp": 1, "preferred_smem_carveout": 100}
+    return {
+        "block": (THREADS, 1, 1),
+        "smem": block.shared.size,
+        "min_blocks_per_mp": block.per_sm,
+        "preferred_smem_carveout": 100,
+    }
 
 
 def split_tiles(tiles: Int32, split: Int32, splits: Int32) -> tuple[Int32, Int32]:
@@ -29,8 +34,8 @@ def split_tiles(tiles: Int32, split: Int32, splits: Int32) -> tuple[Int32, Int32
     return first, end - first
 
 
-def _set_registers(count: int) -> None:
-    at_launch = 65536 // THREADS
+def _set_registers(block: Block, count: int) -> None:
+    at_launch = 65536 // (THREADS * block.per_sm)
     (cute.arch.setmaxregister_increase if count > at_launch else cute.arch.setmaxregister_decrease)(count)
 
 
@@ -55,24 +60,23 @@ def attend(
     mLatent: cute.Tensor,
     mRope: cute.Tensor,
     softmax_scale: Float32,
-    groups: Int32,
+    reread: Boolean,
     source: Source,
     write: cutlass.Constexpr,
 ) -> None:
-    """`groups` blocks share the row's heads. Each value warp calls `write` with its number and its outputs."""
+    """Each value warp calls `write` with its number and its outputs. Tokens that are `reread` stay in L2."""
     _initialize(block)
     if warp < 4:
-        _set_registers(block.score_registers)
+        _set_registers(block, block.score_registers)
         sync.await_earlier_kernels()
         score(block, work, softmax_scale)
     elif warp < 12:
-        _set_registers(block.value_registers)
+        _set_registers(block, block.value_registers)
         sync.await_earlier_kernels()
         stage_queries(block, work, mLatent, mRope, warp - 4)
         write(warp - 4, accumulate(block, work, warp - 4))
     else:
-        _set_registers(block.gather_registers)
-        # Tokens are read once, unless other blocks need them for other heads.
-        policy = ptx.where(groups == 1, Int64(memory.EVICT_FIRST), Int64(memory.EVICT_NORMAL))
+        _set_registers(block, block.gather_registers)
+        policy = ptx.where(reread, Int64(memory.EVICT_NORMAL), Int64(memory.EVICT_FIRST))
         sync.await_earlier_kernels()
         gather(block, work, source, policy)

@@ -8,7 +8,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
-from dsa_plugin.attention.hopper import RECORD_BYTES, TILE, roles
+from dsa_plugin.attention.hopper import PREFILL_ROWS, RECORD_BYTES, TILE, roles
 from dsa_plugin.attention.hopper.block import Block, Work
 from dsa_plugin.attention.hopper.values import Outputs, write_partial, write_result
 from dsa_plugin.cute import memory, ptx, sync
@@ -33,8 +33,8 @@ class Picks:
 
 
 class SparseMla:
-    def __init__(self, kv_format: str, block_heads: int) -> None:
-        self.block = Block(kv_format, block_heads)
+    def __init__(self, kv_format: str, block_heads: int, paired: bool) -> None:
+        self.block = Block(kv_format, block_heads, paired=paired)
 
     @cute.jit
     def __call__(
@@ -83,12 +83,14 @@ class SparseMla:
     ) -> None:
         warp, work = sync.warp_index(), self.own_work(mIndices.shape[1], groups)
         picks, write = Picks(mCache, mIndices, work.row), functools.partial(self.write, work, mOut)
-        roles.attend(self.block, work, warp, mLatent, mRope, softmax_scale, groups, picks, write)
+        # By the blocks of other heads, and in prefill by neighbouring rows, which share most of their picks.
+        reread = (groups > 1) | (mLatent.shape[0] >= PREFILL_ROWS)
+        roles.attend(self.block, work, warp, mLatent, mRope, softmax_scale, reread, picks, write)
 
 
-def build(kv_format: str, block_heads: int, split: bool) -> tuple[Any, ...]:
+def build(kv_format: str, block_heads: int, split: bool, paired: bool) -> tuple[Any, ...]:
     return (
-        SparseMla(kv_format, block_heads),
+        SparseMla(kv_format, block_heads, paired),
         fake_tensor(cutlass.BFloat16, None, None, None, align=16),
         fake_tensor(cutlass.BFloat16, None, None, None, align=16),
         fake_tensor(cutlass.Uint8 if kv_format == "fp8" else cutlass.BFloat16, None, 1, None, align=16),
