@@ -26,6 +26,7 @@ class Barrier(enum.IntEnum):
     QUERIES = 2
     SOFTMAX = 3
     TOTALS = 4
+    QUERIES_HELD = 5
 
 
 class Work(NamedTuple):
@@ -44,14 +45,22 @@ class Block:
         self.tokens, self.heads, self.per_sm = FORMATS[kv_format], heads, 1 + paired
         registers = _PAIRED_REGISTERS if paired else _REGISTERS[heads]
         self.score_registers, self.value_registers, self.gather_registers = registers
-        self.stages = 2 if paired else self.tokens.stages
+        # 16-bit tokens have room for a third stage only if the queries pass through it on their way to registers.
+        self.queries_in_ring = heads <= 16 and not self.tokens.scaled
+        self.stages = 3 if self.queries_in_ring or (self.tokens.scaled and not paired) else 2
         self.products = WarpProducts(heads, paired) if heads <= 16 else WarpgroupProducts(heads, self.tokens.scaled)
         # The weights and what goes with them have a second buffer where it fits.
         self.buffers = 1 if heads == 64 and not self.tokens.scaled else 2
         self.shared = memory.SharedMemory()
-        self.sQ = self.shared.take(2 * QK_DIM // wgmma.ROW_BYTES, heads * wgmma.ROW_BYTES, wgmma.ALIGNMENT)
         self.sP = self.shared.take(self.buffers, heads * wgmma.ROW_BYTES, wgmma.ALIGNMENT)
-        self.sTokens = self.shared.take(self.stages, TILE * self.tokens.pitch)
+        self.sTokens = self.shared.take(self.stages, TILE * self.tokens.pitch, wgmma.ALIGNMENT)
+        if self.queries_in_ring:
+            self.sQ = memory.Region(self.sTokens.offset + 2 * self.sTokens.item_bytes, heads * wgmma.ROW_BYTES)
+            assert self.sQ.offset % wgmma.ALIGNMENT == 0
+            self.sTotals = self.shared.take(4 * heads)
+        else:
+            self.sQ = self.shared.take(2 * QK_DIM // wgmma.ROW_BYTES, heads * wgmma.ROW_BYTES, wgmma.ALIGNMENT)
+            self.sTotals = memory.Region(self.sQ.offset, 4)  # once the queries are no longer needed
         self.sRatios = self.shared.take(self.buffers * self.tokens.scaled, 2 * SCALE_GROUPS * TILE)
         self.sPicked = self.shared.take(self.stages, 16)  # 16 bits for each warp's tokens
         self.sPeaks = self.shared.take(heads)
@@ -63,7 +72,6 @@ class Block:
         self.empty = self.shared.take(self.stages, 8)
         self.scored = self.shared.take(self.stages, 8)
         self.sLimits = self.shared.take(heads * dense)
-        self.sTotals = memory.Region(self.sQ.offset, 4)  # once the queries are no longer needed
 
 
 def any_picked(block: Block, stage: Int32) -> Boolean:

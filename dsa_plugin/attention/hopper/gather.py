@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
 
 from dsa_plugin.attention.hopper import TILE
-from dsa_plugin.attention.hopper.block import Work
+from dsa_plugin.attention.hopper.block import Barrier, Work
 from dsa_plugin.cute import memory, ptx, sync
 
 
@@ -35,6 +35,9 @@ def gather(block: cutlass.Constexpr, work: Work, source: Source, policy: Int64) 
         position = (work.first_tile + tile) * TILE + token
         picked = source.has(position, entry)
         mask = sync.ballot(picked) & 0xFFFF
+        if cutlass.const_expr(block.queries_in_ring):  # noqa: SIM102 (only the outer test is made while compiling)
+            if tile == block.stages - 1:
+                sync.sync_group(Barrier.QUERIES_HELD, 2 * sync.WARPGROUP)
         sync.await_phase(block.empty[stage], phase - 1)
         if ~picked:  # a weight of zero would not cancel a stale NaN
             for byte in cutlass.range(lane & 16, block.tokens.size, 32, unroll=1):

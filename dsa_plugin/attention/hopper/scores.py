@@ -147,6 +147,8 @@ def score(block: cutlass.Constexpr, work: Work, softmax_scale: Float32) -> None:
     peaks, totals = [Float32(NO_PEAK)] * (block.heads // 4), [Float32(0)] * (block.heads // 4)
     sync.sync_group(Barrier.QUERIES, MATH_THREADS)
     queries = block.products.hold(block.sQ[0])
+    if const_expr(block.queries_in_ring):
+        sync.signal_group(Barrier.QUERIES_HELD, 2 * WARPGROUP)
     factor = softmax_scale * (math.log2(math.e) / block.products.key_gain) * query_unit(block)
     for tile in cutlass.range(work.tiles, unroll=1):
         (stage, phase), buffer = sync.ring_place(tile, block.stages), tile & (block.buffers - 1)

@@ -62,7 +62,7 @@ def _key_rows(tile: Int32, pitch: int, warp: Int32) -> Int32:
 
 
 class PlainTokens:
-    scaled, stages = False, 2
+    scaled = False
     size = TOKEN_BYTES["bf16"]
     pitch = size + 16  # an odd number of vectors, so that ldmatrix has no bank conflicts
 
@@ -117,7 +117,7 @@ class Fp8Tokens:
     within f16.
     """
 
-    kind, scaled, stages = "f16", True, 3
+    kind, scaled = "f16", True
     size = pitch = TOKEN_BYTES["fp8"]
 
     def _scales(self, tile: Int32, warp: Int32) -> list[Int32]:
