@@ -13,14 +13,12 @@ from cutlass import Float32, Int32, Int64
 from dsa_plugin.checks import MAX_K
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.sync import WARP
-from dsa_plugin.topk.hopper.layout import CAPACITY, FILLED, LABELS, PICKS, THREADS, VALUES, WARPS, WEAKEST
+from dsa_plugin.topk.hopper import layout
+from dsa_plugin.topk.hopper.layout import FILLED, PICKS, VALUES, WEAKEST
 from dsa_plugin.topk.hopper.settle import sum_earlier_warps
 
 _VECTORS = 4
-_CHUNK = 4 * _VECTORS * THREADS
-# Leaves room for the scores after the last whole vector.
-_ROOM = CAPACITY - 4
-assert MAX_K + _CHUNK <= _ROOM, "a shrunk list must take any chunk"
+assert MAX_K + 4 <= (layout.MAX_RUN - 4 * _VECTORS) * layout.PAIRED_THREADS, "a shrunk list must take any chunk"
 _PREFETCH = 1 << 15
 
 
@@ -28,7 +26,7 @@ _PREFETCH = 1 << 15
 def start_fill(scores: Int64, count: Int32) -> None:
     """The copy engine takes the whole vectors of an aligned share, and single copies take the rest."""
     thread, whole = sync.thread_index(), ptx.where(Int32(scores) & 15, 0, count & -4)
-    if thread == THREADS - 1:
+    if thread == layout.threads() - 1:
         sync.init_mbarrier(FILLED[0], 1)
         memory.publish_to_async_proxy()
         sync.expect_bytes(FILLED[0], 4 * whole)
@@ -36,7 +34,7 @@ def start_fill(scores: Int64, count: Int32) -> None:
         if whole > 0:
             memory.bulk_copy(VALUES[0], scores, 4 * whole, FILLED[0], memory.EVICT_FIRST)
     sync.await_earlier_kernels()
-    for i in cutlass.range(whole + thread, count, THREADS, unroll=1):
+    for i in cutlass.range(whole + thread, count, layout.threads(), unroll=1):
         memory.async_copy_word(VALUES[i], scores + Int64(4 * i))
 
 
@@ -61,16 +59,16 @@ def start_stream(scores: Int64, share: Int32) -> None:
 
 def shrink(k: Int32) -> Float32:
     """Keep only the k PICKS, and return the weakest score among them."""
-    thread, rounds = sync.thread_index(), range(0, MAX_K, THREADS)
+    thread, rounds = sync.thread_index(), [i * layout.threads() for i in range(-(-MAX_K // layout.PAIRED_THREADS))]
     indices = [memory.load_u16(PICKS[cutlass.min(thread + first, k - 1)]) for first in rounds]
-    kept = [(memory.load(Float32, VALUES[index]), memory.load(Int32, LABELS[index])) for index in indices]
+    kept = [(memory.load(Float32, VALUES[index]), memory.load(Int32, layout.label(index))) for index in indices]
     weakest = sync.warp_reduce("min.s32", ptx.tree(cutlass.min, [ptx.order_key(score) for score, _ in kept]))
     memory.store(WEAKEST[thread >> 5], weakest)
     sync.sync_block()
     for first, (score, position) in zip(rounds, kept, strict=True):
         memory.store_if(thread + first < k, VALUES[thread + first], score)
-        memory.store_if(thread + first < k, LABELS[thread + first], position)
-    by_warp = memory.load(Int32, WEAKEST[cutlass.min(sync.lane_index(), WARPS - 1)])
+        memory.store_if(thread + first < k, layout.label(thread + first), position)
+    by_warp = memory.load(Int32, WEAKEST[cutlass.min(sync.lane_index(), layout.warps() - 1)])
     return ptx.from_order_key(sync.warp_reduce("min.s32", by_warp))
 
 
@@ -114,12 +112,13 @@ def _places(masks: list[Int32], bank: Int32) -> tuple[list[Int32], Int32]:
 def _append(chunk: list[Float32], masks: list[Int32], places: list[Int32], count: Int32, cursor: Int32) -> None:
     append = (
         "{.reg .pred p; setp.ne.b32 p, $1, 0; @p st.shared.b32 [$0], $2; "
-        f"@p st.shared.b32 [$0 + {LABELS.offset - VALUES.offset}], $3; @p add.s32 $0, $0, 4;}}"
+        ".reg .b32 at; add.s32 at, $0, $4; @p st.shared.b32 [at], $3; @p add.s32 $0, $0, 4;}"
     )
     for v, (mask, place, position) in enumerate(zip(masks, places, _positions(cursor), strict=True)):
         target = VALUES[count + place]
         for i in range(4):
-            (target,) = ptx.asm(append, [Int32], mask & (1 << i), chunk[4 * v + i], position + i, target, tied=1)
+            operands = mask & (1 << i), chunk[4 * v + i], position + i, 4 * layout.capacity(), target
+            (target,) = ptx.asm(append, [Int32], *operands, tied=1)
 
 
 @cute.jit
@@ -129,7 +128,7 @@ def _append_loose(scores: Int64, cursor: Int32, end: Int32, count: Int32, bound:
     if cursor + thread < end:
         score = memory.load(Float32, scores + Int64(4 * (cursor + thread)))
         memory.store(VALUES[count + thread], ptx.where(score <= bound, Float32(math.nan), score))
-        memory.store(LABELS[count + thread], cursor + thread)
+        memory.store(layout.label(count + thread), cursor + thread)
     return end, count + end - cursor
 
 
@@ -138,17 +137,17 @@ def extend(scores: Int64, cursor: Int32, share: Int32, count: Int32, bound: Floa
     """Append scores until the share ends or a chunk does not fit. Returns the new cursor and count."""
     if cursor == 0:
         cursor, count = _append_loose(scores, cursor, (0 - (Int32(scores) >> 2)) & 3, count, bound)
-    end, bank = share - ((share - cursor) & 3), Int32(0)
+    end, bank, step = share - ((share - cursor) & 3), Int32(0), 4 * _VECTORS * layout.threads()
     chunk = _load_chunk(scores, cursor, end)
     going = cursor < end
     while going:
-        upcoming = _load_chunk(scores, cursor + _CHUNK, end)
+        upcoming = _load_chunk(scores, cursor + step, end)
         masks = _passing(chunk, cursor, end, bound)
         places, total = _places(masks, bank)
-        going = count + total <= _ROOM
+        going = count + total <= layout.capacity() - 4  # leaves room for the scores after the last whole vector
         if going:
             _append(chunk, masks, places, count, cursor)
-            cursor, count = cutlass.min(cursor + _CHUNK, end), count + total
+            cursor, count = cutlass.min(cursor + step, end), count + total
             going = cursor < end
         chunk, bank = upcoming, bank ^ 1
     if cursor == end:

@@ -8,8 +8,8 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.sync import WARP
-from dsa_plugin.topk.hopper import SAMPLE_JITTER
-from dsa_plugin.topk.hopper.layout import BINNING, BINS, CAPACITY, FLOOR
+from dsa_plugin.topk.hopper import SAMPLE_JITTER, layout
+from dsa_plugin.topk.hopper.layout import BINNING, BINS, FLOOR
 
 _SAMPLES_PER_LANE = 8
 
@@ -41,7 +41,7 @@ def _bounds(samples: list[Float32], length: Int32, k: Int32) -> tuple[Int32, Int
     low = best = samples[0]
     for count, sample in enumerate(samples[1:], start=2):
         best = ptx.fmax(best, sample)
-        low = ptx.where(cutlass.min(length, CAPACITY) >= count * k, best, low)
+        low = ptx.where(cutlass.min(length, layout.capacity()) >= count * k, best, low)
     return sync.warp_reduce("min.s32", ptx.order_key(low)), ptx.order_key(best)
 
 

@@ -14,14 +14,13 @@ from dsa_plugin.cute.memory import address
 from dsa_plugin.topk.hopper import candidates, layout
 from dsa_plugin.topk.hopper import team as teams
 from dsa_plugin.topk.hopper.guess import guess
-from dsa_plugin.topk.hopper.layout import CAPACITY, FLOOR, LABELS, PICKS, THREADS
+from dsa_plugin.topk.hopper.layout import FLOOR, PICKS
 from dsa_plugin.topk.hopper.narrow import clear_histogram, narrow, own_run
 from dsa_plugin.topk.hopper.settle import settle
 from dsa_plugin.topk.hopper.team import Team
 
 # One block is done with a row this short before a cluster has exchanged its histograms.
-SOLO_LENGTH = 12 * THREADS
-_SAMPLING_WARP = layout.WARPS - 2
+SOLO_LENGTH = 12 * layout.MAX_THREADS
 
 
 def _transform(position: Int32, table: Int64 | Int32 | None, page_bits: Int32, offset: Int32) -> Int32:
@@ -35,7 +34,7 @@ def _transform(position: Int32, table: Int64 | Int32 | None, page_bits: Int32, o
 @cute.jit
 def _pick_all(length: Int32, k: Int32, table: Int64 | None, page_bits: Int32, offset: Int32, out: Int64) -> None:
     sync.await_earlier_kernels()
-    for position in cutlass.range(sync.thread_index(), k, THREADS, unroll=1):
+    for position in cutlass.range(sync.thread_index(), k, layout.threads(), unroll=1):
         pick = Int32(-1)
         if position < length:
             pick = _transform(position, table, page_bits, offset)
@@ -78,23 +77,23 @@ def _pick_best(
     thread = sync.thread_index()
     # A little over length / size, without the division.
     even_share = (Int32(Float32(length) * ptx.reciprocal(Float32(team.size))) + 4) & -4
-    first, streamed = team.member * even_share, even_share > CAPACITY
+    first, streamed = team.member * even_share, even_share > layout.capacity()
     share, first_page = cutlass.min(even_share, length - first), first >> page_bits
     if const_expr(table is not None):
         end_page = ptx.where(streamed, 0, ((first + share - 1) >> page_bits) + 1)
-        for page in cutlass.range(first_page + thread, end_page, THREADS, unroll=1):
-            memory.async_copy_word(LABELS[page - first_page], table + Int64(4 * page))
-    if thread >> 5 == _SAMPLING_WARP:
+        for page in cutlass.range(first_page + thread, end_page, layout.threads(), unroll=1):
+            memory.async_copy_word(layout.label(page - first_page), table + Int64(4 * page))
+    if thread >> 5 == layout.warps() - 2:
         guess(row, length, k, streamed)
     start, end = _select(team, row + Int64(4 * first), share, streamed, k)
 
     if streamed:
-        for place in cutlass.range(start + thread, end, THREADS, unroll=1):
-            position = first + memory.load(Int32, LABELS[memory.load_u16(PICKS[place])])
+        for place in cutlass.range(start + thread, end, layout.threads(), unroll=1):
+            position = first + memory.load(Int32, layout.label(memory.load_u16(PICKS[place])))
             memory.store(out + Int64(4 * place), _transform(position, table, page_bits, offset))
     else:
-        pages = LABELS[0 - first_page] if const_expr(table is not None) else None
-        for place in cutlass.range(start + thread, end, THREADS, unroll=1):
+        pages = layout.label(0 - first_page) if const_expr(table is not None) else None
+        for place in cutlass.range(start + thread, end, layout.threads(), unroll=1):
             position = first + memory.load_u16(PICKS[place])
             memory.store(out + Int64(4 * place), _transform(position, pages, page_bits, offset))
     teams.await_readers(team)
@@ -143,6 +142,7 @@ def dsa_topk(
 
 @cute.jit
 def launch(
+    paired: cutlass.Constexpr,
     mLogits: cute.Tensor,
     mLengths: cute.Tensor,
     mStarts: cute.Tensor | None,
@@ -157,12 +157,13 @@ def launch(
     use_pdl: Boolean,
     stream: Any,
 ) -> None:
+    threads = layout.PAIRED_THREADS if const_expr(paired) else layout.MAX_THREADS
     dsa_topk(mLogits, mLengths, mStarts, mTable, mOffsets, mGroups, mOut, page_bits, follows_logits).launch(
         grid=(mLengths.shape[0] * cluster, next_n, 1),
-        block=(THREADS, 1, 1),
+        block=(threads, 1, 1),
         cluster=(cluster, 1, 1),
-        smem=layout.shared.size,
-        min_blocks_per_mp=1,
+        smem=layout.shared_bytes(threads),
+        min_blocks_per_mp=1 + paired,
         preferred_smem_carveout=100,
         use_pdl=use_pdl,
         stream=stream,
@@ -172,6 +173,7 @@ def launch(
 def build(paged: bool, has_starts: bool, has_offsets: bool, grouped: bool) -> tuple[Any, ...]:
     return (
         launch,
+        grouped,
         fake_tensor(Float32, None, None),
         fake_tensor(Int32, None, None, dense_dims=0),
         fake_tensor(Int32, None, dense_dims=0) if has_starts else None,

@@ -12,6 +12,7 @@ from cutlass import Boolean, Float32, Int32
 
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.sync import WARP
+from dsa_plugin.topk.hopper import layout
 from dsa_plugin.topk.hopper import team as teams
 from dsa_plugin.topk.hopper.layout import (
     BIN_BITS,
@@ -22,7 +23,6 @@ from dsa_plugin.topk.hopper.layout import (
     FEW,
     HISTOGRAM,
     KEY_BOUNDS,
-    THREADS,
     VALUES,
 )
 from dsa_plugin.topk.hopper.team import Team
@@ -51,7 +51,7 @@ class Verdict(NamedTuple):
 
 
 def own_run(candidates: Int32) -> Run:
-    length = 4 * (ptx.divide(candidates + (4 * THREADS - 1), 4 * THREADS) | 1)
+    length = 4 * (ptx.divide(candidates + (4 * layout.threads() - 1), 4 * layout.threads()) | 1)
     first = sync.thread_index() * length
     return Run(first, cutlass.max(cutlass.min(candidates - first, length), 0))
 

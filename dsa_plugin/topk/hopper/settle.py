@@ -6,6 +6,7 @@ from cutlass import Float32, Int32
 
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.sync import WARP
+from dsa_plugin.topk.hopper import layout
 from dsa_plugin.topk.hopper import team as teams
 from dsa_plugin.topk.hopper.layout import (
     ALL_UNDECIDED,
@@ -15,10 +16,8 @@ from dsa_plugin.topk.hopper.layout import (
     PICK_RANGE,
     PICKS,
     TEAM_COUNTS,
-    THREADS,
     VALUES,
     WARP_COUNTS,
-    WARPS,
 )
 from dsa_plugin.topk.hopper.narrow import Run, Verdict
 from dsa_plugin.topk.hopper.team import Team
@@ -44,7 +43,7 @@ def sum_earlier_warps(count: Int32, bank: Int32 | int = 0) -> tuple[Int32, Int32
     memory.store_if(lane == WARP - 1, WARP_COUNTS[WARP * bank + warp], count)
     sync.sync_block()
     counts = memory.load(Int32, WARP_COUNTS[WARP * bank + lane])
-    before, total = (sync.warp_reduce("add.s32", ptx.where(lane < end, counts, 0)) for end in (warp, WARPS))
+    before, total = (sync.warp_reduce("add.s32", ptx.where(lane < end, counts, 0)) for end in (warp, layout.warps()))
     return before, total
 
 
@@ -66,7 +65,7 @@ def _gather_member(team: Team, member: Int32, tied: cutlass.Boolean) -> None:
 def _rank(keys: Int32, entries: Int32, need: Int32) -> None:
     """Set a bit for each of the best `need` entries of a list: by key, then by coming first. A warp ranks an entry."""
     lane = sync.lane_index()
-    for entry in cutlass.range(sync.thread_index() >> 5, entries, WARPS, unroll=1):
+    for entry in cutlass.range(sync.thread_index() >> 5, entries, layout.warps(), unroll=1):
         key, ahead = memory.load(Int32, keys + 4 * entry), Int32(0)
         for first in cutlass.range(0, entries, WARP, unroll=1):
             rival = memory.load(Int32, keys + 4 * (first + lane))
@@ -125,7 +124,7 @@ def settle(team: Team, run: Run, verdict: Verdict) -> list[Int32]:
     start = _sure(before) + late_before
     end = start + ptx.popcount(sure)
     memory.store_if(thread == 0, PICK_RANGE[0], start)
-    memory.store_if(thread == THREADS - 1, PICK_RANGE[1], end)
+    memory.store_if(thread == layout.threads() - 1, PICK_RANGE[1], end)
     while sure != 0:
         bit = ptx.top_bit(sure)
         sure, end = sure ^ (1 << bit), end - 1
