@@ -157,4 +157,4 @@ def stock_selects_faster_in_prefill(shape: ModelShape) -> bool:
 
 def stock_attends_faster_in_prefill(shape: ModelShape) -> bool:
     """Whether `auto` leaves prefill's attention to SGLang on Hopper. FlashMLA pads the heads to 64."""
-    return shape.kv_format == "bf16" and shape.heads > 32
+    return shape.kv_format == "bf16" and shape.heads > 16

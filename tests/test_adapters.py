@@ -170,7 +170,6 @@ def test_a_limit_holds_even_for_a_named_adapter(pose_as, capability, case, reaso
 @pytest.mark.parametrize(
     ("capability", "case", "caveat"),
     [
-        ((9, 0), logits_problem(dim=64), NOT_RUN),
         ((10, 3), logits_problem(8, 128, dim=64, **FP4), NOT_RUN),
         ((12, 0), logits_problem(), NOT_RUN),
         ((8, 0), topk_problem(), "NaN first, and ranks -0 below +0"),

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 
 from dsa_plugin.backends import NOT_RUN, capability, choice_refusal, gpu_refusal, package_refusal, sm_count
-from dsa_plugin.formats.index_cache import INDEX_DIM
 from dsa_plugin.logits.interface import LogitsProblem, PagedInputs
 from dsa_plugin.logits.peers import bounded_table, request_lengths
 
@@ -47,7 +46,7 @@ def refusal(problem: LogitsProblem) -> str | None:
         or choice_refusal("query format", problem.query_format, (problem.index_format,))
         or choice_refusal("dimension", problem.dim, limits.dims_by_format[problem.index_format])
         or package_refusal("deep_gemm", "sgl-deep-gemm", "0.3.0" if problem.page_size == 128 else "0.1.5")
-        or (None if (major, problem.dim) == (_HOPPER, INDEX_DIM) else NOT_RUN)
+        or (None if major == _HOPPER else NOT_RUN)
     )
 
 
