@@ -36,7 +36,7 @@ class Fp8Keys:
     CAN_BE_WIDE = False
 
     def __init__(self, columns: int) -> None:
-        self.scorers, self.loaders = 2, 3
+        self.scorers, self.loaders = 2, 1
         # Enough to saturate memory. With more, the queries and the first tiles queue behind the rest.
         self.stages = 6
 
@@ -66,9 +66,11 @@ class Mxfp4Keys:
 
     def __init__(self, columns: int) -> None:
         # Tiles arrive twice as often and take longer to score, so there are as many scorers as registers allow.
-        self.scorers = 4 if columns <= 32 else 3 if columns <= 96 else 2
+        self.scorers = 4 if columns <= 64 else 3 if columns <= 96 else 2
         # As many bytes on their way as with FP8 keys.
-        self.stages, self.loaders = 12, 4
+        self.stages = 12
+        # One warp cannot issue copies as fast as four scorers take them. A second delays the first logits.
+        self.loaders = 2 if self.scorers == 4 else 1
 
     @classmethod
     def load_block(cls, page: Int32 | Int64, page_size: int, row: Int32, block: Int32) -> tuple[list[Int32], Int32]:

@@ -1,4 +1,4 @@
-"""Paged logits. A few warps stream pages into a ring in shared memory, and several warpgroups score them.
+"""Paged logits. One or two warps stream pages into a ring in shared memory, and several warpgroups score them.
 
 Keys are the MMA's rows and (draft token, head) pairs its columns, so the sum over heads stays within four lanes.
 """
