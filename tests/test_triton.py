@@ -7,6 +7,7 @@ import pytest
 import test_dense as dense
 import test_logits as logits
 import test_mxfp4 as mxfp4
+import test_topk as topk
 import torch
 from inputs import SCALE, indexer, ints, kv_cache
 from triton_tools import compile_instead_of_launching, pose_as, run_interpreted, spilled_bytes  # noqa: F401
@@ -50,6 +51,19 @@ def check_logits(device, formats, heads, next_n, page_size, dim, dtype):
 @each_shape
 def test_logits_of_any_heads_page_size_and_dimension(formats, shape):
     check_logits("cuda", formats, *shape)
+
+
+def check_top_k(device, patterns, lengths, k):
+    for name in patterns:
+        scores = topk.PATTERNS[name](max(lengths)).to(device)
+        topk.check(scores.expand(len(lengths), -1), lengths, k, "triton", [f"{name}, {n}" for n in lengths])
+
+
+@pytest.mark.gpu(portable=True)
+@pytest.mark.parametrize("k", [1, 1025, 2048, 4096])
+def test_top_k_at_the_edges_of_each_level(k):
+    check_top_k("cuda", topk.PATTERNS, [(1 << bits) + extra for bits in range(12, 19) for extra in (0, 1)], k)
+    check_top_k("cuda", topk.PATTERNS, [(1 << 20) - 9, 1 << 20], k)
 
 
 def test_the_interpreter():
@@ -107,7 +121,8 @@ def test_the_largest_kernels_fit_and_wait_for_the_one_before(architecture, kerne
     attend("bf16")
     for kv_format in ("fp8", "fp16"):
         dense.dense([9], CPU, kv_format).attend("triton")
-    assert {kernel.name for kernel in kernels} == {"dsa_paged_logits", "dsa_topk", "dsa_sparse_mla", "dsa_merge_splits"}
+    stages = {"dsa_paged_logits", "dsa_group_maxima", "dsa_topk", "dsa_sparse_mla", "dsa_merge_splits"}
+    assert {kernel.name for kernel in kernels} == stages
     for kernel in kernels:
         assert kernel.metadata.shared <= SHARED_KB[architecture] * 1024, kernel.name
         assert spilled_bytes(kernel, tmp_path) <= 64, kernel.name
@@ -151,4 +166,4 @@ def test_sizes_strides_and_alignment_compile_nothing(kernels):
     for sizes in [(2, 16, 1), (16, 3, 255), (17, 2, 16), (256, 1, 4095)]:
         serve(*sizes)
     assert set(kernels) == at_start_up
-    assert len(at_start_up) == 5
+    assert len(at_start_up) == 7

@@ -102,6 +102,18 @@ def test_top_k_of_hard_distributions():
     topk.test_hard_distributions(TARGET, 8320)
 
 
+@pytest.mark.parametrize(
+    ("patterns", "lengths", "k"),
+    [
+        (["any bits", "plateau", "mostly nan"], [32_768, 32_769], 2048),
+        (["ascending", "all equal"], [262_145], 4096),
+        (["normal"], [5, 40_003, 262_144], 3),
+    ],
+)
+def test_top_k_through_levels_of_maxima(patterns, lengths, k):
+    test_triton.check_top_k("cpu", patterns, lengths, k)
+
+
 def test_top_k_of_short_rows_and_windows():
     topk.test_short_and_padded_rows(TARGET)
     topk.test_a_length_past_the_width_stops_there(TARGET)
