@@ -8,8 +8,6 @@ from dsa_plugin.triton_common import launch
 
 NAME = "triton"
 MAX_HEADS = 64
-# A divisor of `WIDTH_STEP`, with one MMA's 16 keys for each of a program's four warps.
-_TILE = 64
 # Widened MXFP4 keys leave registers for fewer tokens.
 _MAX_NEXT_N = {"fp8": 8, "mxfp4": 6}
 
@@ -30,6 +28,11 @@ def max_next_n(problem: LogitsProblem) -> int:
     """
     columns = 128 if launch.gpu_of(problem.device).capability[0] in (10, 11) else 256
     return min(_MAX_NEXT_N[problem.index_format], columns // _padded_heads(problem))
+
+
+def _tile(gpu: launch.Gpu, fp4_keys: bool) -> int:
+    """A divisor of `WIDTH_STEP`. Only Hopper's MMA, which reads FP8 keys from shared memory, has the room for 128."""
+    return 128 if gpu.capability[0] == 9 and not fp4_keys else 64
 
 
 def schedule_size(device: torch.device) -> int:
@@ -53,6 +56,7 @@ def run(
     q, q_scales, kv_cache, weights, context_lens, block_table, _ = inputs
     gpu, lengths, next_n = launch.gpu_of(problem.device), as_matrix(context_lens), q.shape[1]
     fp4_keys = problem.index_format == "mxfp4"
+    tile = _tile(gpu, fp4_keys)
     out = weights.new_empty(len(weights), width, dtype=dtype)
     launch.start(
         dsa_paged_logits,
@@ -71,9 +75,9 @@ def run(
         dim=problem.dim,
         page_size=problem.page_size,
         fp4_keys=fp4_keys,
-        tile=_TILE,
-        # Two stages load a tile: its pages, then its keys. Where queries stay 8-bit, a third tile fits.
-        stages=7 if gpu.has_fp8 and not fp4_keys else 5,
+        tile=tile,
+        # Two stages load a tile: its pages, then its keys. Where queries stay 8-bit, a third small tile fits.
+        stages=7 if gpu.has_fp8 and not fp4_keys and tile == 64 else 5,
         has_fp8=gpu.has_fp8,
         use_pdl=use_pdl,
         num_warps=4,

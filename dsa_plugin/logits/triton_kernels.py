@@ -18,7 +18,8 @@ _PLANE_BLOCK = tl.constexpr(mxfp4.BLOCK // 4)
 _NAN_SCALE = tl.constexpr(mxfp4.NAN_SCALE)
 # Under the largest scale, an MXFP4 value fits bf16 only once divided by this. Under the smallest it is still exact.
 _HEADROOM = tl.constexpr(4.0)
-_REQUESTS_PER_STEP = tl.constexpr(256)
+# A warp's width, so that sums and scans over them need no barrier.
+_REQUESTS_PER_STEP = tl.constexpr(32)
 
 
 @triton.jit
@@ -87,7 +88,7 @@ def _longest_rows(
     """Of a step's requests, and 0 past the batch."""
     request = first_request + tl.arange(0, _REQUESTS_PER_STEP)
     longest = tl.zeros_like(request)
-    for column in range(shape[1]):
+    for column in tl.range(shape[1], loop_unroll_factor=1):
         stored = tl.load(lengths + request.to(tl.int64) * strides[0] + column * strides[1], request < shape[0], 0)
         longest = tl.maximum(longest, stored)
     return tl.minimum(longest, capacity)
@@ -132,12 +133,13 @@ def dsa_paged_logits(
     key_bytes: tl.constexpr = dim // 2 if fp4_keys else dim
     strides, shape = (request_stride, token_stride), (batch, length_columns)
     follow_previous_kernel(use_pdl)
-    total = tl.zeros((), tl.int64)
+    total = 0
     for step in range(0, batch, _REQUESTS_PER_STEP):
         total += tl.sum(tl.cdiv(_longest_rows(lengths, strides, shape, step, capacity), tile))
     # The share still to score, counted from the first tile of the step's requests.
-    first = total * tl.program_id(0) // tl.num_programs(0)
-    end = total * (tl.program_id(0) + 1) // tl.num_programs(0)
+    share, extra = total // tl.num_programs(0), total % tl.num_programs(0)
+    first = share * tl.program_id(0) + tl.minimum(tl.program_id(0), extra)
+    end = first + share + (tl.program_id(0) < extra)
 
     step = 0
     while first < end:
@@ -146,10 +148,10 @@ def dsa_paged_logits(
         through, step_tiles = tl.cumsum(tiles, 0), tl.sum(tiles)
         while first < tl.minimum(end, step_tiles):
             own = (through - tiles <= first) & (first < through)
-            # A cross-warp sum is slow, so one carries all three of the request's numbers.
+            # One sum carries all three of the request's numbers.
             numbers = (through - tiles).to(tl.int64) << 32 | longest << 8 | tl.arange(0, _REQUESTS_PER_STEP)
             found = tl.sum(tl.where(own, numbers, 0))
-            tiles_before, length, request = found >> 32, found.to(tl.int32) >> 8, step + (found & 255)
+            tiles_before, length, request = (found >> 32).to(tl.int32), found.to(tl.int32) >> 8, step + (found & 255)
             stop = tl.minimum(end - tiles_before, tl.cdiv(length, tile))
 
             queries: tl.tuple = ()
@@ -161,7 +163,7 @@ def dsa_paged_logits(
                 queries += (_query(q, q_scales, head, dim, fp4_keys, has_fp8),)
                 gates += (tl.load(weights + head, column < heads, 0.0),)
 
-            for index in tl.range((first - tiles_before).to(tl.int32), stop.to(tl.int32), num_stages=stages):
+            for index in tl.range(first - tiles_before, stop, num_stages=stages):
                 position = index * tile + tl.arange(0, tile)
                 # A key touches only its own logit, so past the length any key will do, and no load needs a mask.
                 entry = tl.load(table + request * table_stride + tl.minimum(position, length - 1) // page_size)
