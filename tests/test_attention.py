@@ -74,7 +74,7 @@ def test_a_prefills_rows(gpu_backend, kv_format, heads):
 
 @pytest.mark.gpu(portable=True)
 @both_formats
-@pytest.mark.parametrize("splits", [1, 3, 17, 32])
+@pytest.mark.parametrize("splits", [1, 2, 3, 8, 9, 17, 64])
 def test_tritons_splits_with_rising_scores_and_holes(monkeypatch, kv_format, splits):
     monkeypatch.setattr(triton_backend, "split_count", lambda *_: splits)
     check_rising_scores_and_holes("triton", "cuda", kv_format, heads=72)

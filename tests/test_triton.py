@@ -84,7 +84,8 @@ def test_refusals(monkeypatch, capability, heads, reason):
 
 
 @pytest.mark.parametrize(
-    ("blocks", "k", "splits"), [(1, 4096, 32), (1, 256, 4), (1, 1, 1), (32, 2048, 8), (132, 2048, 2), (999, 2048, 1)]
+    ("blocks", "k", "splits"),
+    [(1, 4096, 64), (1, 256, 8), (1, 1, 1), (4, 2048, 32), (32, 2048, 8), (132, 2048, 2), (999, 2048, 1)],
 )
 def test_splits_fill_one_wave(blocks, k, splits):
     assert split_count(blocks, k, Gpu((9, 0), sms=132)) == splits

@@ -68,7 +68,7 @@ def test_logits(pose, architecture, formats, shape):
 
 @pytest.mark.parametrize("sms", [1, 5])
 def test_logits_share_a_batch_with_empty_requests(pose, sms):
-    """The lengths are read 256 at a time, and the second such step is all empty."""
+    """The lengths are read 32 at a time, and some such steps are all empty."""
     pose(89, sms)
     logits.check(indexer([0] * 253 + [700, 0, 65] + [-1] * 256 + [1, 130], "cpu"), "triton")
 
@@ -135,7 +135,7 @@ def test_windows():
     windowed.test_requests_end_to_end(TARGET, heads=4, dim=64)
 
 
-# No merge, a merge in one step and in two, and more splits than tiles.
+# No merge, a merge of wide parts and of narrow ones, and more splits than tiles.
 @pytest.mark.parametrize(
     ("architecture", "kv_format", "heads", "splits"),
     [(80, "fp8", 4, 1), (89, "fp8", 20, 3), (89, "bf16", 12, 1), (89, "bf16", 2, 17)],

@@ -47,7 +47,7 @@ def interpret_like_a_gpu(monkeypatch):
 
 def _round_like_a_gpu(monkeypatch, interpreter):
     """The interpreter does not convert to the nearest even, rounds a multiply-add twice, clamps NaN to NaN, and
-    multiplies bf16 values as if their bits were integers."""
+    multiplies bf16 values as if their bits were integers. It runs no assembly, of which the kernels have one line."""
     import triton.language as tl
 
     builder = interpreter.InterpreterBuilder
@@ -72,6 +72,15 @@ def _round_like_a_gpu(monkeypatch, interpreter):
     def bf16(_builder, value):
         return interpreter.TensorHandle(encode(torch.tensor([value]), tl.bfloat16), tl.bfloat16)
 
+    def widen_pairs(_builder, assembly, _constraints, operands, *_):
+        assert "cvt.rn.f16x2.e4m3x2" in assembly
+        codes = [(operands[0].data >> shift).astype(numpy.uint8) for shift in (0, 8)]
+        halves = [
+            interpreter.TensorHandle(encode(decode(half, tl.float8e4nv), tl.float16), tl.float16) for half in codes
+        ]
+        return SimpleNamespace(get_result=halves.__getitem__)
+
+    monkeypatch.setattr(builder, "create_inline_asm", widen_pairs)
     monkeypatch.setattr(interpreter, "_convert_float", lambda data, old, new, _: encode(decode(data, old), new))
     monkeypatch.setattr(builder, "get_bf16", bf16, raising=False)
     monkeypatch.setattr(builder, "create_fmul", rounded_once(torch.mul, 2))

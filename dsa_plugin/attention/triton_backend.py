@@ -5,14 +5,16 @@ import math
 import torch
 
 from dsa_plugin.attention.interface import AttentionProblem
-from dsa_plugin.formats.kv_cache import LATENT_DIM, ROPE_DIM, SCALE_GROUPS
+from dsa_plugin.formats.kv_cache import LATENT_DIM, ROPE_DIM
 from dsa_plugin.triton_common import launch
 
 NAME = "triton"
-MAX_SPLITS = 32
+MAX_SPLITS = 64
+# What a program of the merge holds in registers.
+MERGE_FLOATS = 4096
 # What a split leaves for a head: its weighted values, peak score and total weight, padded to whole vectors.
 RECORD_FLOATS = LATENT_DIM + 4
-# One MMA's rows. With them, a warp's outputs and its slice of a tile take all its registers.
+# One MMA's rows, and its columns for each of a program's four warps.
 _BLOCK_HEADS, _TILE = 16, 32
 
 
@@ -21,8 +23,18 @@ def refusal(problem: AttentionProblem) -> str | None:
 
 
 def split_count(blocks: int, k: int, gpu: launch.Gpu) -> int:
-    """As many as run in one wave, given the blocks of heads in all rows. Two tiles each let loads overlap the math."""
-    return max(1, min(gpu.programs // blocks, k // (2 * _TILE), MAX_SPLITS))
+    """As many as run in one wave, given the blocks of heads in all rows.
+
+    A split of a single tile repays its part of the merge only while it has an SM to itself.
+    """
+    tiles = k // _TILE
+    splits = tiles if blocks * tiles <= gpu.sms else min(gpu.programs // blocks, tiles // 2)
+    return max(1, min(splits, MAX_SPLITS))
+
+
+def merge_parts(splits: int) -> int:
+    """Of a head's output. The more splits there are, the fewer of their columns fit one program."""
+    return max(1, (LATENT_DIM << (splits - 1).bit_length()) // MERGE_FLOATS)
 
 
 def run(
@@ -68,7 +80,7 @@ def attend(
         length_columns=0 if lengths is None else lengths.shape[1],
         next_n=rows // len(indices),
         index_stride=indices.stride(0),
-        slots=len(kv_cache),
+        slots=min(len(kv_cache), 2**31 - 1),
         k=k,
         splits=splits,
         log2_scale=softmax_scale * math.log2(math.e),
@@ -78,11 +90,12 @@ def attend(
         tile=_TILE,
         stages=3,
         has_fp8=gpu.has_fp8,
+        # The widened tile takes a program past 99 KB of shared memory, twice which Hopper has.
+        widen_once=gpu.capability[0] == 9,
         use_pdl=use_pdl,
-        num_warps=SCALE_GROUPS,
+        num_warps=4,
     )
     if splits > 1:
-        programs = rows * heads * SCALE_GROUPS
-        launch.start(
-            dsa_merge_splits, programs, out, records, *strides[:2], splits, heads, use_pdl=use_pdl, num_warps=1
-        )
+        parts = merge_parts(splits)
+        arguments = out, records, *strides[:2], splits, parts, heads
+        launch.start(dsa_merge_splits, rows * heads * parts, *arguments, use_pdl=use_pdl, num_warps=4)

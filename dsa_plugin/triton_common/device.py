@@ -7,6 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from dsa_plugin.checks import VECTOR_BYTES
 
 _VECTOR_BITS = tl.constexpr(8 * VECTOR_BYTES)
+_WIDEN_PAIR = tl.constexpr("{ .reg .b32 both; cvt.rn.f16x2.e4m3x2 both, $2; mov.b32 {$0, $1}, both; }")
 
 
 @triton.jit
@@ -44,6 +45,19 @@ def widen_e4m3(codes: tl.tensor, has_fp8: tl.constexpr) -> tl.tensor:
         # NaN's code now reads 1.875, and the largest number 1.75. Only the first overflows, and infinity * 0 is NaN.
         values = tl.fma(small * 36_000.0, tl.zeros_like(small), small * 256.0)
     return values
+
+
+@triton.jit
+def widen_e4m3_pairs(pairs: tl.tensor, has_fp8: tl.constexpr, once: tl.constexpr) -> tl.tensor:
+    """Likewise for uint16 `pairs` of them, which doubles the last dimension."""
+    if has_fp8:
+        # Triton repeats pure code for each layout that its values are used in, and shares the others' in memory.
+        low, high = tl.inline_asm_elementwise(
+            _WIDEN_PAIR, "=h,=h,h", [pairs], (tl.float16, tl.float16), is_pure=not once, pack=1
+        )
+    else:
+        low, high = widen_e4m3(pairs.to(tl.uint8), has_fp8), widen_e4m3((pairs >> 8).to(tl.uint8), has_fp8)
+    return tl.interleave(low, high)
 
 
 @triton.jit
