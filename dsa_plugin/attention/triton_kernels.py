@@ -147,6 +147,8 @@ def dsa_sparse_mla(
         indices += row // next_n * index_stride
         length = row_length(lengths, (request_stride, token_stride), length_columns, next_n, row.to(tl.int32))
         k = tl.minimum(tl.maximum(length, 0), k)
+    tiles = tl.cdiv(k, tile)
+    first, end = tiles * split // splits, tiles * (split + 1) // splits
     query = _load_planes(
         advance(advance(q_latent, row, latent_row_stride), head, latent_head_stride), real, planes, width
     )
@@ -159,8 +161,7 @@ def dsa_sparse_mla(
     values: tl.tuple = ()
     for _ in tl.static_range(planes):
         values += (tl.zeros((block_heads, width), tl.float32),)
-    tiles = tl.cdiv(k, tile)
-    for index in tl.range(tiles * split // splits, tiles * (split + 1) // splits, num_stages=stages):
+    for index in tl.range(first, end, num_stages=stages):
         pick = index * tile + tl.arange(0, tile)
         slot = tl.load(indices + tl.minimum(pick, k - 1) // page_size)
         present = (pick < k) & (slot.to(tl.uint32) < slots.to(tl.uint32))
