@@ -153,7 +153,6 @@ def _stages(kv_format: str) -> tuple[str, str, str]:
 
 
 def measure(case: Case, pools: Pools, ours: Variant) -> Result:
-    torch.cuda.empty_cache()  # returns the memory of earlier cases' graphs
     measurement = _Measurement(case, pools, ours)
     measurement.time_stages()
     measurement.time_chains()

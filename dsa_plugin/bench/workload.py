@@ -51,6 +51,7 @@ class Workload:
     """The calls of one timed graph share their queries and page tables."""
 
     def __init__(self, case: Case, pools: Pools) -> None:
+        torch.cuda.empty_cache()  # returns the memory of earlier cases' graphs
         self.case = case
         self.context_lens = torch.tensor(case.lengths, dtype=torch.int32, device="cuda")
         self.row_lengths = row_lengths(self.context_lens, case.next_n).flatten()
