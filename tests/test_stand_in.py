@@ -51,6 +51,7 @@ def test_sglang_loads_the_fp8_weights(fp8_folders, monkeypatch):
     extend_path(monkeypatch, import_path(VERSIONS[0])[0], TESTS / "sglang_plugin/in_sglang", TESTS.parent)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("SGLANG_VERSION_UNDER_TEST", VERSIONS[0])
     command = [sys.executable, HELPERS / "load_as_sglang.py", *fp8_folders.values()]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
