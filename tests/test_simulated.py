@@ -22,6 +22,7 @@ import dsa_plugin
 from dsa_plugin.attention import cute_dsl
 from dsa_plugin.cute.cache import Kernel
 from dsa_plugin.plan import ModelShape, make_plan
+from dsa_plugin.topk import cute_dsl as topk_kernels
 
 TARGET = SimpleNamespace(backend="cute_dsl", device="cpu")
 
@@ -91,6 +92,17 @@ def test_keys_before_a_groups_windows_are_skipped():
 @pytest.mark.parametrize(("cluster", "length"), [(1, 5000), (1, 65_536), (3, 65_536), (8, 8320)])
 def test_top_k_of_hard_distributions(hopper, cluster, length):
     hopper.sms = cluster * len(topk.PATTERNS) + 6 * max(0, cluster - 2)
+    topk.test_hard_distributions(TARGET, length)
+
+
+@pytest.mark.parametrize("length", [10_000, 65_536])
+def test_prefills_smaller_top_k_blocks_on_hard_distributions(monkeypatch, length):
+    run = topk_kernels.run
+
+    def run_as_groups(logits, *arguments):
+        run(logits, *arguments, groups=torch.arange(len(logits), dtype=torch.int32)[:, None].repeat(1, 2))
+
+    monkeypatch.setattr(topk_kernels, "run", run_as_groups)
     topk.test_hard_distributions(TARGET, length)
 
 
