@@ -20,12 +20,12 @@ from typing import Any, Self
 import torch
 from safetensors.torch import save_file
 
+from dsa_plugin.formats import index_cache, kv_cache
 from e2e import block_fp8
 
 VOCABULARY = 4096
 END_OF_SEQUENCE = 1
 LOGPROB_TOLERANCE = 0.15  # Root mean square over a request, between two correct servers.
-_KV_BYTES, _INDEX_KEY_BYTES = 656, 132
 _LAYERS = 4
 _SUCCESSOR_GAIN = 28.0  # Puts the successor's logit near 13; the others are standard normal.
 _ATTENTION_GAIN = 2.0  # An average over 2048 values is small beside the residual stream.
@@ -80,7 +80,7 @@ class StandIn:
     def cache_bytes_per_token(self) -> int:
         """With FP8 KV, the MTP layer included."""
         indexers = sum(name.endswith("indexer.wk.weight") for name in self._shapes())
-        return (self.layers + 1) * _KV_BYTES + indexers * _INDEX_KEY_BYTES
+        return (self.layers + 1) * kv_cache.TOKEN_BYTES["fp8"] + indexers * index_cache.token_bytes("fp8")
 
     def with_weights(self, *, fp8: bool) -> Self:
         """In FP8, they are the bf16 ones, rounded."""

@@ -11,7 +11,7 @@ import torch
 from server_probe import DRAFT_PHASES
 from server_runs import FIRST_TURN, GROWTH, NEW_TOKENS, PROMPTS, Run, install_probe, serve
 
-from e2e.stand_in import STAND_INS, misleads_draft, successor
+from e2e.stand_in import STAND_INS, continuation, misleads_draft
 
 pytestmark = [
     pytest.mark.gpu,
@@ -107,16 +107,9 @@ def draft_differences(outcome_of, run, phase):
     return torch.tensor(differences)
 
 
-def expected_tokens(prompt, count):
-    tokens = [successor(prompt[-1])]
-    while len(tokens) < count:
-        tokens.append(successor(tokens[-1]))
-    return tokens
-
-
 def expected_rounds(prompt, new_tokens, steps):
     """The position of each verify round's first token, and how many drafts it accepts."""
-    tokens, generated = expected_tokens(prompt, new_tokens + steps), 1
+    tokens, generated = continuation(prompt, new_tokens + steps), 1
     while generated < new_tokens:
         inputs = tokens[generated - 1 :][:steps]
         accepted = next((step for step, token in enumerate(inputs) if misleads_draft(token)), steps)
@@ -180,7 +173,7 @@ def test_mxfp4_keys_take_68_bytes(outcome_of, run):
 
 @each(PLUGIN_RUNS + OPT_IN_RUNS)
 def test_logprobs_agree(outcome_of, run):
-    expected = [expected_tokens(*request) for request in zip(PROMPTS, NEW_TOKENS, strict=True)]
+    expected = [continuation(*request) for request in zip(PROMPTS, NEW_TOKENS, strict=True)]
     assert outcome_of(run).tokens == outcome_of(run.baseline).tokens == expected
     assert (logprob_differences(outcome_of, run) < LOGPROB_TOLERANCE).all()
 
