@@ -109,8 +109,9 @@ def widen_e4m3(word: Int32) -> list[Int32]:
 
 
 def warp_multiply(kind: str, a: Sequence[Int32], b: Sequence[Int32], sums: Sequence[Float32]) -> list[Float32]:
-    """A warp's MMA of 16 x 16 by 16 x 8, in `f16` or `bf16`."""
-    shape = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
+    """A warp's MMA of 16 x 16 by 16 x 8, in `f16` or `bf16`. `s8` is twice as deep, and its sums are int32 bits."""
+    depth, total = (32, "s32") if kind == "s8" else (16, "f32")
+    shape = f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{kind}.{kind}.{total}"
     return asm(
         f"{shape} {vector(0, 4)}, {vector(4, 4)}, {vector(8, 2)}, {vector(10, 4)};", [Float32] * 4, *a, *b, *sums
     )

@@ -1,6 +1,7 @@
-"""Warpgroup MMA with 64 rows of A in registers and B in shared memory.
+"""Warpgroup MMA with 64 rows of A, in registers or in shared memory, and B in shared memory.
 
-B is stored a row of 128 bytes for each output column, under the 128-byte swizzle; one MMA consumes 32 of those bytes.
+An operand in shared memory has a row of 128 bytes for each output row or column, under the 128-byte swizzle; one MMA
+consumes 32 of those bytes. A transposed B has a row for each of the 16 terms instead, which holds 64 columns.
 In the accumulator, item `4 * i + 2 * r + c` of a thread is row `16 * warp + 8 * r + lane // 4` and column
 `8 * i + 2 * (lane % 4) + c`.
 """
@@ -25,25 +26,43 @@ def swizzled(row: Any, chunk: Any) -> Int32:
     return row * ROW_BYTES + ((chunk ^ (row & 7)) << 4)
 
 
-def descriptor(b: Int32) -> Int32:
-    """The low word of B's descriptor."""
-    return shift_right(b & 0x3FFFF, 4) | 1 << 16
+def descriptor(at: Int32, column_stride: int = 16) -> Int32:
+    """The low word of an operand's descriptor. A transposed B has `column_stride` bytes from 64 columns to the next."""
+    return shift_right(at & 0x3FFFF, 4) | column_stride >> 4 << 16
+
+
+def moved(operand: Int32, offset: Any) -> Int32:
+    """The descriptor of what lies `offset` bytes on."""
+    return operand + (offset >> 4)
+
+
+def _whole(operand: Int32) -> Int64:
+    return asm(f"mov.b64 $0, {{$1, {_DESCRIPTOR_HIGH}}};", [Int64], operand, pure=True)[0]
 
 
 def multiply(
-    kind: str, a: Sequence[Int32], b: Int32, b_offset: int, columns: int, accumulator: Sequence[Float32] | None
+    kind: str,
+    a: Sequence[Int32] | Int32,
+    b: Int32,
+    columns: int,
+    accumulator: Sequence[Float32] | None,
+    transposed: bool = False,
 ) -> list[Float32]:
-    """Start one MMA of `e4m3`, `f16` or `bf16`. `b` is a descriptor, and the accumulator is None for zeros."""
-    items = columns // 2
-    low = b + (b_offset >> 4)
-    (full,) = asm(f"mov.b64 $0, {{$1, {_DESCRIPTOR_HIGH}}};", [Int64], low, pure=True)
-    depth, transposes = (32, "") if kind == "e4m3" else (16, ", 0")
+    """Start one MMA of `e4m3`, `f16`, `bf16` or `s8`, whose sums are the bits of an int32.
+
+    `a` is a fragment or a descriptor, `b` is a descriptor, and the accumulator is None for zeros.
+    """
+    items, in_registers = columns // 2, isinstance(a, Sequence)
+    operands = [*(a if isinstance(a, Sequence) else [_whole(a)]), _whole(b)]
+    depth, sums, options = {"s8": (32, "s32", ""), "e4m3": (32, "f32", ", 1, 1")}.get(
+        kind, (16, "f32", f", 1, 1{', 0' * (not in_registers)}, {transposed:d}")
+    )
     text = (
         f"{{.reg .pred p; setp.ne.b32 p, {int(accumulator is not None)}, 0; "
-        f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{kind}.{kind} "
-        f"{vector(0, items)}, {vector(items, 4)}, ${items + 4}, p, 1, 1{transposes};}}"
+        f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.{sums}.{kind}.{kind} {vector(0, items)}, "
+        f"{vector(items, 4) if in_registers else f'${items}'}, ${items + len(operands) - 1}, p{options};}}"
     )
-    return asm(text, [Float32] * items, *a, full, *(accumulator or []), tied=len(accumulator or []))
+    return asm(text, [Float32] * items, *operands, *(accumulator or []), tied=len(accumulator or []))
 
 
 def begin(fragments: Sequence[Sequence[Int32]]) -> list[list[Int32]]:

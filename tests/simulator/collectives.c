@@ -38,12 +38,12 @@ void store_matrices_transposed(u32 address, int count, const u32 *words) {
 typedef struct { float items[32]; } Vector;
 
 static Vector widen_vector(Format format, const void *low, const void *high) {
-  static float tables[3][1 << 16];
+  static float tables[4][1 << 16];
   float *table = tables[format];
   if (table[1] == 0)
-    for (u32 bits = 0; bits < 1 << 16; bits++) table[bits] = widen(format, bits);
+    for (u32 bits = 0; bits < 1 << 16; bits++) table[bits] = format == int8 ? (s8)bits : widen(format, bits);
   Vector vector = {};
-  if (format == e4m3)
+  if (format == e4m3 || format == int8)
     for (int i = 0; i < 16; i++) vector.items[i] = table[((u8 *)low)[i]], vector.items[16 + i] = table[((u8 *)high)[i]];
   else
     for (int i = 0; i < 8; i++) vector.items[i] = table[((u16 *)low)[i]], vector.items[8 + i] = table[((u16 *)high)[i]];
@@ -62,13 +62,14 @@ static void own_rows(Format format, const u32 *a, Vector rows[2]) {
   for (int r = 0; r < 2; r++) rows[r] = fragment(format, lanes, self->laneid / 4, r, r + 2);
 }
 
-static void add_column(u32 *sums, const Vector rows[2], Vector column) {
+// Floats hold 32 products of int8 exactly.
+static void add_column(Format format, u32 *sums, const Vector rows[2], Vector column) {
   for (int r = 0; r < 2; r++) {
-    float partial[8] = {}, sum = FLOAT(sums[2 * r]);
+    float partial[8] = {}, sum = format == int8 ? 0 : FLOAT(sums[2 * r]);
     for (int i = 0; i < 32; i += 8)
       for (int j = 0; j < 8; j++) partial[j] += rows[r].items[i + j] * column.items[i + j];
     for (int j = 0; j < 8; j++) sum += partial[j];
-    sums[2 * r] = float_bits(sum);
+    sums[2 * r] = format == int8 ? sums[2 * r] + (s32)sum : float_bits(sum);
   }
 }
 
@@ -76,7 +77,8 @@ u32 *multiply_warp(Format format, const u32 *a, const u32 *b, u32 *sums) {
   Vector rows[2];
   own_rows(format, a, rows);
   Lanes *lanes = exchange(b, 2, ALL_LANES);
-  for (int c = 0; c < 2; c++) add_column(sums + c, rows, fragment(format, lanes, 2 * (self->laneid % 4) + c, 0, 1));
+  for (int c = 0; c < 2; c++)
+    add_column(format, sums + c, rows, fragment(format, lanes, 2 * (self->laneid % 4) + c, 0, 1));
   return sums;
 }
 
@@ -84,16 +86,37 @@ static void *swizzled_chunk(u32 address) {
   return in_shared(self->cluster_ctarank * BLOCK_WINDOW + (address ^ (address >> 7 & 7) << 4), 16);
 }
 
-u32 *multiply_warpgroup(Format format, int columns, bool adds, u32 *sums, const u32 *a, u64 descriptor, bool plain) {
-  require(plain && descriptor >> 46 == 1 << 16, "only wgmma under the 128-byte swizzle, untransposed, is modelled");
-  u32 start = (descriptor & 0x3FFF) << 4, group_stride = (descriptor >> 32 & 0x3FFF) << 4;
+// A chunk of one of an operand's rows. `block` counts the runs of 64 columns in a transposed operand.
+static void *operand_chunk(u64 descriptor, int row, int chunk, int block) {
+  require(descriptor >> 46 == 1 << 16, "only wgmma under the 128-byte swizzle is modelled");
+  u32 start = descriptor & 0x3FFF, block_stride = descriptor >> 16 & 0x3FFF, group_stride = descriptor >> 32 & 0x3FFF;
+  return swizzled_chunk((start + block * block_stride + row / 8 * group_stride + row % 8 * 8 + chunk) << 4);
+}
+
+u32 *shared_fragment(u64 descriptor, bool transposed) {
+  require(!transposed, "a transposed A is not modelled");
+  int row = self->tid.x / WARP % 4 * 16 + self->laneid / 4;
+  static u32 words[4];
+  for (int i = 0; i < 4; i++) words[i] = ((u32 *)operand_chunk(descriptor, row + i % 2 * 8, i / 2, 0))[self->laneid % 4];
+  return words;
+}
+
+static Vector shared_column(Format format, u64 descriptor, int column, bool transposed) {
+  if (!transposed)
+    return widen_vector(format, operand_chunk(descriptor, column, 0, 0), operand_chunk(descriptor, column, 1, 0));
+  u16 items[16];
+  for (int i = 0; i < 16; i++) items[i] = ((u16 *)operand_chunk(descriptor, i, column / 8 % 8, column / 64))[column % 8];
+  return widen_vector(format, items, items + 8);
+}
+
+u32 *multiply_warpgroup(Format format, int columns, bool adds, u32 *sums, const u32 *a, u64 b, bool transposed) {
   Vector rows[2];
   own_rows(format, a, rows);
   if (!adds) memset(sums, 0, columns / 2 * sizeof *sums);
   for (int group = 0; group < columns / 8; group++)
     for (int c = 0; c < 2; c++) {
-      u32 at = start + group * group_stride + (2 * (self->laneid % 4) + c) * 128;
-      add_column(sums + 4 * group + c, rows, widen_vector(format, swizzled_chunk(at), swizzled_chunk(at + 16)));
+      Vector column = shared_column(format, b, 8 * group + 2 * (self->laneid % 4) + c, transposed);
+      add_column(format, sums + 4 * group + c, rows, column);
     }
   return sums;
 }

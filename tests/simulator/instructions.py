@@ -11,7 +11,8 @@ _ACCESS = r"(\.volatile)?\.(?P<space>param|global|shared)(::cta)?(\.nc|\.L[12]::
 _MATRICES = r"\.sync\.aligned\.m8n8\.x[124]"
 _MBARRIER = r"\.shared(::cta)?\.b64"
 _WGMMA = r"wgmma\.mma_async\.sync\.aligned\.m64n(?P<columns>\d+)"
-_PRODUCT = "multiply_warpgroup({kind}, {columns}, {3:pred}, {0:u32[]}, {1:u32[]}, {2:u64}, {4:u32} == 1 && {5:u32} == 1"
+_PRODUCT = "multiply_warpgroup({kind}, {columns}, {3:pred}, {0:u32[]}, %s, {2:u64}, %s)"
+_UNSCALED = 'require({4:u32} == 1 && {5:u32} == 1, "a negated operand is not modelled")'
 
 # The value goes to operand 0.
 ARITHMETIC = {
@@ -54,6 +55,7 @@ ARITHMETIC = {
     r"neg\.f32": "{1:u32} ^ 0x80000000",
     r"fma\.rn\.f32": "float_bits(fmaf({1}, {2}, {3}))",
     r"fma\.rn\.sat\.f32": "float_bits(op_fmin(op_fmax(fmaf({1}, {2}, {3}), 0), 1))",
+    r"mul(\.rn)?\.sat\.f32": "float_bits(op_fmin(op_fmax({1} * {2}, 0), 1))",
     r"fma\.rm\.f32": "float_bits(fma_down({1}, {2}, {3}))",
     r"(?P<op>ex2|rcp|sqrt)\.approx\.ftz\.f32": "float_bits(flush(op_{op}(flush({1}))))",
     rf"(?P<op>add|sub|mul)(\.rn)?\.{_HALF}x2": "PAIRWISE(op_{op}, {half}, {1}, {2})",
@@ -92,8 +94,13 @@ READS = {
     r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(?P<kind>b?f16)\.(?P=kind)\.f32": (
         "multiply_warp({kind}, {1:u32[]}, {2:u32[]}, {3:u32[]})"
     ),
-    rf"{_WGMMA}k32\.f32\.(?P<kind>e4m3)\.e4m3": _PRODUCT + ")",
-    rf"{_WGMMA}k16\.f32\.(?P<kind>b?f16)\.(?P=kind)": _PRODUCT + " && !{6:u32})",
+    r"mma\.sync\.aligned\.m16n8k32\.row\.col\.s32\.s8\.s8\.s32": "multiply_warp(int8, {1:u32[]}, {2:u32[]}, {3:u32[]})",
+    rf"{_WGMMA}k32\.s32\.s8\.s8": _PRODUCT.replace("{kind}", "int8") % ("{1:u32[]}", "false"),
+    rf"{_WGMMA}k32\.f32\.(?P<kind>e4m3)\.e4m3": f"({_UNSCALED}, {_PRODUCT})" % ("{1:u32[]}", "false"),
+    rf"{_WGMMA}k16\.f32\.(?P<kind>b?f16)\.(?P=kind)": {
+        7: f"({_UNSCALED}, {_PRODUCT})" % ("{1:u32[]}", "{6:u32}"),
+        8: f"({_UNSCALED}, {_PRODUCT})" % ("shared_fragment({1:u64}, {6:u32})", "{7:u32}"),
+    },
 }
 
 # These write no register.

@@ -86,7 +86,8 @@ u32 ballot(bool vote, u32 mask);
 u32 *load_matrices(u32 address, int count, bool transposed);
 void store_matrices_transposed(u32 address, int count, const u32 *words);
 u32 *multiply_warp(Format format, const u32 *a, const u32 *b, u32 *sums);
-u32 *multiply_warpgroup(Format format, int columns, bool adds, u32 *sums, const u32 *a, u64 descriptor, bool plain);
+u32 *multiply_warpgroup(Format format, int columns, bool adds, u32 *sums, const u32 *a, u64 b, bool transposed);
+u32 *shared_fragment(u64 descriptor, bool transposed);
 #define ONE(value) ((u32[]){value})
 #define REDUCE_WARP(op, type, value, mask) ({                                   \
   Lanes *lanes = exchange(ONE(value), 1, mask);                                 \

@@ -12,7 +12,7 @@ typedef int16_t s16;
 typedef int32_t s32;
 typedef int64_t s64;
 typedef bool pred;
-typedef enum { e4m3, f16, bf16 } Format;
+typedef enum { e4m3, f16, bf16, int8 } Format;
 typedef union { u32 bits; float value; } Word;
 
 #define FLOAT(bits) ((Word){bits}.value)

@@ -115,7 +115,9 @@ class WarpgroupProducts:
         fragments, sums, step = _fragments(keys, ahead=4 if self.heads < 64 else 1), None, 0
         while batch := list(islice(fragments, 4)):
             for (piece, _), a in zip(batch, wgmma.begin([scale(*item) for item in batch]), strict=True):
-                sums = wgmma.multiply(piece.kind, a, queries, _b_offset(self.heads, step), self.heads, sums)
+                sums = wgmma.multiply(
+                    piece.kind, a, wgmma.moved(queries, _b_offset(self.heads, step)), self.heads, sums
+                )
                 step += 1
             wgmma.commit()
         return wgmma.finish(sums or [])
@@ -131,8 +133,8 @@ class WarpgroupProducts:
         while batch := list(islice(fragments, 2)):
             part, first = _place(index, len(outputs))
             for step, a in enumerate(wgmma.begin([scale(first + i, a) for i, (_, a) in enumerate(batch)]), first):
-                offset = _b_offset(self.heads, step)
-                outputs[part] = wgmma.multiply(batch[0][0].kind, a, b, offset, self.heads, outputs[part])
+                own_b = wgmma.moved(b, _b_offset(self.heads, step))
+                outputs[part] = wgmma.multiply(batch[0][0].kind, a, own_b, self.heads, outputs[part])
             wgmma.commit()
             index += len(batch)
         return [wgmma.finish(part) for part in outputs]

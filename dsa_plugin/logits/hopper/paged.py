@@ -191,7 +191,7 @@ class PagedLogits:
     def start_multiplying(self, rows: Rows, columns: Int32, slot: Slot) -> list[Float32]:
         dots = None
         for k, fragment in enumerate(wgmma.begin(rows.fragments)):
-            dots = wgmma.multiply("e4m3", fragment, columns, k * wgmma.STEP_BYTES, self.columns, dots)
+            dots = wgmma.multiply("e4m3", fragment, wgmma.moved(columns, k * wgmma.STEP_BYTES), self.columns, dots)
         wgmma.commit()
         sync.arrive_for_warp(self.ring.empty(slot))
         return dots or []
