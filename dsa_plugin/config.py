@@ -48,7 +48,7 @@ class DSAConfig:
     use_cute_dsl_indexer_logits: bool | None = _setting(
         None, bool, "Alias: true sets the logits backend to cute_dsl, false to deep_gemm."
     )
-    index_format: str = _setting("fp8", str, "Format of the indexer's key cache.", ("fp8", "mxfp4"))
+    index_format: str = _setting("fp8", str, "Format of the indexer's key cache.", ("fp8", "mxfp4", "split8"))
     max_native_next_n: int | None = _setting(
         None, int, "Most draft tokens scored in one pass over the keys. Default: the backend's limit."
     )

@@ -19,6 +19,7 @@ from dsa_plugin.logits import schedule
 from dsa_plugin.logits.expansion import plan_expansion
 from dsa_plugin.logits.interface import LogitsProblem
 from dsa_plugin.selection import cute_dsl as cute_selection
+from dsa_plugin.selection.selector import has_own_kernels
 from dsa_plugin.topk import cute_dsl as cute_topk
 from dsa_plugin.topk import op as topk_op
 from dsa_plugin.topk.interface import TopkProblem
@@ -61,10 +62,17 @@ class Plan:
         return {"logits": self.logits_backend, "top-k": self.topk_backend, "attention": self.attention_backend}
 
     @property
+    def _has_own_selection(self) -> bool:
+        return has_own_kernels(schedule.BACKENDS[self.logits_backend], self.topk_backend)
+
+    @property
+    def has_two_pass_kernels(self) -> bool:
+        return self._has_own_selection and self.index_format == "split8"
+
+    @property
     def has_prefill_kernels(self) -> bool:
         """Whether ragged selection has kernels of its own, and does not go through decode's."""
-        ours = schedule.BACKENDS[self.logits_backend] is cute_logits and self.topk_backend == cute_topk.NAME
-        return ours and self.prefill_next_n is not None
+        return self._has_own_selection and self.prefill_next_n is not None
 
     @property
     def native_next_ns(self) -> list[int]:
@@ -86,7 +94,9 @@ class Plan:
         if self.topk_backend == cute_topk.NAME:
             needed += [cute_topk.kernel(paged, False, offsets, False) for paged, offsets in cute_topk.MEANINGS]
         if self.has_prefill_kernels:
-            needed += cute_selection.kernels(shape.index_heads, shape.page_size, self.index_format)
+            needed += cute_selection.ragged_kernels(shape.index_heads, shape.page_size, self.index_format)
+        if self.has_two_pass_kernels:
+            needed += cute_selection.two_pass_kernels(shape.index_heads, shape.page_size)
         if self.attention_backend == cute_attention.NAME:
             needed += cute_attention.kernels(shape.kv_format, shape.heads)
         return needed
@@ -148,11 +158,6 @@ def stock_attention_is_faster(shape: ModelShape, rows: int) -> bool:
     On an H100, FlashAttention-3 is ahead at most row counts past these limits; FlashMLA, for FP8, at none.
     """
     return shape.kv_format == "bf16" and ((shape.heads > 64 and rows > 48) or (shape.heads > 32 and rows > 170))
-
-
-def stock_selects_faster_in_prefill(shape: ModelShape) -> bool:
-    """Whether `auto` leaves prefill's logits and top-k to SGLang on Hopper."""
-    return False
 
 
 def stock_attends_faster_in_prefill(shape: ModelShape) -> bool:

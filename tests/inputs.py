@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 import dsa_plugin
+from dsa_plugin.logits.op import paged_mqa_logits
 
 SCALE = 576**-0.5
 
@@ -18,6 +19,16 @@ def mxfp4_values(codes, scale_bytes):
     table = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64, device=codes.device)
     values = torch.cat([table, -table])[torch.stack([codes % 16, codes // 16], -1).flatten(-2).long()]
     return values * (2 ** (scale_bytes.double() - 127)).repeat_interleave(32, -1)[..., : values.shape[-1]]
+
+
+def split8_values(pages, page_size):
+    """Of uint8 `[pages, bytes]`."""
+    plane = (pages.shape[1] - 4 * page_size) // 2
+    high, scales, low = (
+        part.reshape(len(pages) * page_size, -1) for part in pages.split([plane, 4 * page_size, plane], 1)
+    )
+    high, low = (torch.cat([part // 16, part % 16], 1).double() for part in (high, low))
+    return (16 * ((high + 8) % 16 - 8) + low) * scales.view(torch.float32)
 
 
 class Indexer(NamedTuple):
@@ -38,6 +49,8 @@ class Indexer(NamedTuple):
 
     @property
     def index_format(self):
+        if not isinstance(self.q, tuple) and self.q.dtype == torch.int8:
+            return "split8"
         return "fp8" if self.kv_cache.shape[3] == self.query_shape[3] + 4 else "mxfp4"
 
     @property
@@ -48,6 +61,8 @@ class Indexer(NamedTuple):
         return [max(0, length - next_n + j + 1) for length in lengths for j in range(next_n)]
 
     def logits(self, schedule=None, **options):
+        if self.index_format == "split8":
+            return paged_mqa_logits("split8", *self, schedule, self.capacity, **options)
         op = dsa_plugin.fp8_paged_mqa_logits if self.index_format == "fp8" else dsa_plugin.fp4_paged_mqa_logits
         return op(*self, schedule, self.capacity, **options)
 
@@ -61,6 +76,8 @@ class Indexer(NamedTuple):
         length, page_size, width = self.row_lengths[row], self.kv_cache.shape[1], self.kv_cache.shape[3] - 4
         pages = self.block_table[row // self.query_shape[1], : -(-length // page_size)]
         pages = self.kv_cache[pages.long()].flatten(1)
+        if self.index_format == "split8":
+            return split8_values(pages, page_size)[:length]
         codes, scales = pages[:, : width * page_size].reshape(-1, width), pages[:, width * page_size :].reshape(-1, 4)
         if self.index_format == "mxfp4":
             return mxfp4_values(codes, scales)[:length]
@@ -89,7 +106,7 @@ def indexer(
     q = torch.randn(len(lengths), next_n, heads, dim, device=device)
     weights = torch.randn(len(lengths) * next_n, heads, device=device)
     if query_format == "fp8":
-        q, weights = dsa_plugin.quantize_index_queries(q, weights)
+        q, weights = dsa_plugin.quantize_index_queries(q, weights, index_format=index_format)
     else:
         q = dsa_plugin.quantize_mxfp4_queries(q)
     return Indexer(q, cache, weights, context_lens, table)

@@ -1,18 +1,19 @@
 """The indexer's key cache, uint8 `[pages, page_size, 1, token bytes]`.
 
 The shape is nominal: a page holds all its keys, then four bytes of scale for each. An `fp8` key is e4m3 values under
-one float32 scale, and `formats.mxfp4` describes the other format.
+one float32 scale, and the other formats have their own files. A `split8` page has its keys' high plane before the
+scales and their low plane after, so that a scan reads one run of bytes.
 """
 
 import torch
 
 from dsa_plugin.checks import Checks, TensorMeta, meta
-from dsa_plugin.formats import fp8, mxfp4
+from dsa_plugin.formats import fp8, mxfp4, split8
 from dsa_plugin.formats.slots import scatter_tokens
 
 INDEX_DIM = 128
 INDEX_DIMS = (INDEX_DIM, 64)
-VALUES_PER_BYTE = {"fp8": 1, "mxfp4": 2}
+VALUES_PER_BYTE = {"fp8": 1, "mxfp4": 2, "split8": 1}
 INDEX_FORMATS = tuple(VALUES_PER_BYTE)
 SCALE_BYTES = 4
 MIN_AMAX = 1e-4
@@ -20,6 +21,11 @@ MIN_AMAX = 1e-4
 
 def token_bytes(index_format: str, dim: int = INDEX_DIM) -> int:
     return dim // VALUES_PER_BYTE[index_format] + SCALE_BYTES
+
+
+def query_dtype(index_format: str) -> torch.dtype:
+    """Of the queries that `quantize_index_queries` makes."""
+    return torch.int8 if index_format == "split8" else fp8.E4M3
 
 
 def served_dim(size: int | str) -> int:
@@ -48,11 +54,22 @@ def check_index_cache(checks: Checks, cache: TensorMeta, index_format: str = "fp
     checks.require(0 not in cache.shape, "kv_cache is empty, expected at least one page")
 
 
-def index_planes(cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Byte views of the keys and of the scales, each `[..., page_size, width]`."""
+def index_planes(cache: torch.Tensor, index_format: str = "fp8") -> list[torch.Tensor]:
+    """Byte views of the keys, of the scales and of `split8`'s low plane, each `[..., page_size, width]`."""
     page_size, key_bytes = cache.shape[-3], cache.shape[-1] - SCALE_BYTES
-    keys, scales = cache.flatten(-3).split([page_size * key_bytes, page_size * SCALE_BYTES], dim=-1)
-    return keys.unflatten(-1, (page_size, key_bytes)), scales.unflatten(-1, (page_size, SCALE_BYTES))
+    widths = [key_bytes // 2, SCALE_BYTES, key_bytes // 2] if index_format == "split8" else [key_bytes, SCALE_BYTES]
+    planes = cache.flatten(-3).split([page_size * width for width in widths], dim=-1)
+    return [plane.unflatten(-1, (page_size, width)) for plane, width in zip(planes, widths, strict=True)]
+
+
+def _quantize_keys(keys: torch.Tensor, index_format: str) -> tuple[torch.Tensor, ...]:
+    """In the order of `index_planes`."""
+    if index_format == "split8":
+        codes, scales = split8.quantize(keys, MIN_AMAX)
+        high, low = split8.split(codes)
+        return high, scales, low
+    codes, scales = fp8.quantize(keys, MIN_AMAX) if index_format == "fp8" else mxfp4.quantize(keys)
+    return codes, scales.view(-1, 1)
 
 
 def write_index_keys(
@@ -64,16 +81,16 @@ def write_index_keys(
         check_index_cache(checks, meta(kv_cache), index_format, dim)
         checks.integers("slots", meta(slots), "T")
         checks.tensor("keys", meta(keys), keys.dtype, (meta(slots).size(0, 1, "T"), dim))
-    codes, scales = fp8.quantize(keys, MIN_AMAX) if index_format == "fp8" else mxfp4.quantize(keys)
-    for plane, part in zip(index_planes(kv_cache), (codes, scales.view(-1, 1)), strict=True):
+    for plane, part in zip(index_planes(kv_cache, index_format), _quantize_keys(keys, index_format), strict=True):
         scatter_tokens(plane, slots, part.contiguous().view(torch.uint8))
 
 
 def read_index_pages(kv_cache: torch.Tensor, pages: torch.Tensor, index_format: str = "fp8") -> torch.Tensor:
     """The exact keys of `pages` `[..., count]`, end to end: float64 `[..., tokens, dim]`."""
-    codes, scales = (plane.flatten(-3, -2).contiguous() for plane in index_planes(kv_cache[pages]))
-    if index_format == "fp8":
-        return codes.view(fp8.E4M3).double().mul_(scales.view(torch.float32))
+    codes, scales, *low = (plane.flatten(-3, -2).contiguous() for plane in index_planes(kv_cache[pages], index_format))
+    if index_format != "mxfp4":
+        values = split8.join(codes, *low) if low else codes.view(fp8.E4M3)
+        return values.double().mul_(scales.view(torch.float32))
     return mxfp4.dequantize(codes, scales.view(torch.int32).squeeze(-1))
 
 
@@ -82,13 +99,19 @@ def _check_queries(checks: Checks, q: torch.Tensor) -> None:
     checks.tensor("q", meta(q), q.dtype, ("B", "n", "H", dim), ("R", "H", dim))
 
 
-def quantize_index_queries(q: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Quantize `q` `[B, n, H, dim]` or `[R, H, dim]` head by head, and fold its scales into `weights` `[R, H]`."""
+def quantize_index_queries(
+    q: torch.Tensor, weights: torch.Tensor, *, index_format: str = "fp8"
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Quantize `q` `[B, n, H, dim]` or `[R, H, dim]` head by head, and fold its scales into `weights` `[R, H]`.
+
+    The codes are int8 for `split8` keys, and otherwise e4m3.
+    """
     with Checks("quantize_index_queries", q.device) as checks:
+        checks.one_of("index_format", index_format, INDEX_FORMATS)
         _check_queries(checks, q)
         rows_and_heads = (q.shape[:-2].numel(), q.shape[-2]) if q.dim() in (3, 4) else ("R", "H")
         checks.tensor("weights", meta(weights), weights.dtype, rows_and_heads)
-    codes, scale = fp8.quantize(q.contiguous(), MIN_AMAX)
+    codes, scale = (split8 if index_format == "split8" else fp8).quantize(q.contiguous(), MIN_AMAX)
     return codes, (weights.float() * scale.view(weights.shape)).contiguous()
 
 

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import torch
 
 from dsa_plugin.checks import Checks, Shape, TensorMeta, meta, optional_meta
-from dsa_plugin.formats.fp8 import E4M3
-from dsa_plugin.formats.index_cache import VALUES_PER_BYTE, check_index_cache, served_dim
-from dsa_plugin.logits.expansion import Expansion
+from dsa_plugin.formats.index_cache import VALUES_PER_BYTE, check_index_cache, query_dtype, served_dim
+from dsa_plugin.logits.expansion import Expansion, plan_expansion
 from dsa_plugin.logits.interface import WIDTH_STEP, LogitsBackend, LogitsProblem, PagedInputs, Queries
 from dsa_plugin.logits.schedule import Layout, check_lengths, choose_backend, plan_layout, refresh
 
@@ -36,6 +35,13 @@ class Scorer(NamedTuple):
             buffer = inputs.context_lens.new_empty(self.schedule_size)
             refresh(self.backend, self.expansion, inputs.context_lens, buffer)
         return self.backend.run(self.problem, self.expansion.inputs(inputs), buffer, width, dtype, use_pdl)
+
+
+def group_scorer(requested: str, problem: LogitsProblem, size: int | None = None) -> Scorer:
+    """For prefill, whose rows come in groups: by default, of as many as the backend scores together."""
+    backend = choose_backend(requested, problem)
+    limit = backend.max_next_n(problem)
+    return Scorer(backend, problem, plan_expansion(size or limit, limit), backend.schedule_size(problem.device))
 
 
 class Signature(NamedTuple):
@@ -79,9 +85,13 @@ class Signature(NamedTuple):
     def check_operands(self, checks: Checks, query_shape: Shape, rows: int | str) -> None:
         """The queries, of `query_shape` up to their heads, with the cache and the weights."""
         if self.q_scales is None:
-            checks.tensor("q", self.q, E4M3, (*query_shape, self.dim), dense_dims=4, vectors=True)
+            checks.tensor(
+                "q", self.q, query_dtype(self.index_format), (*query_shape, self.dim), dense_dims=4, vectors=True
+            )
         else:
-            checks.require(self.index_format != "fp8", "q is MXFP4, expected e4m3 with FP8 keys")
+            checks.require(
+                self.index_format == "mxfp4", f"q is MXFP4, expected one tensor with {self.index_format} keys"
+            )
             checks.tensor("q[0]", self.q, torch.uint8, (*query_shape, self.dim // 2), dense_dims=4, vectors=True)
             checks.tensor("q[1]", self.q_scales, torch.int32, query_shape, dense_dims=3, vectors=True)
         check_index_cache(checks, self.kv_cache, self.index_format, self.dim)

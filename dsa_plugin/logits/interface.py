@@ -10,11 +10,13 @@ from dsa_plugin.formats.index_cache import INDEX_DIM
 # Rows of logits are padded to a multiple of this, so that kernels store whole tiles.
 WIDTH_STEP = 256
 
-# e4m3, or MXFP4 codes with their scales.
+# e4m3, int8, or MXFP4 codes with their scales.
 Queries = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
 
 class LogitsProblem(NamedTuple):
+    """A `query_format` of `fp8` is a byte a value, which with `split8` keys is int8."""
+
     device: torch.device
     heads: int
     page_size: int
@@ -24,7 +26,7 @@ class LogitsProblem(NamedTuple):
 
 
 class PagedInputs(NamedTuple):
-    """`q_scales` is None for e4m3 queries. A backend may skip a request's keys before its `starts` `[B]`."""
+    """`q_scales` is None but for MXFP4. A backend may skip a request's keys before its `starts` `[B]`."""
 
     q: torch.Tensor
     q_scales: torch.Tensor | None

@@ -16,7 +16,7 @@ _PUBLIC_NAMES = {"fp8": "fp8_paged_mqa_logits", "mxfp4": "fp4_paged_mqa_logits"}
 
 @functools.lru_cache(maxsize=4096)
 def _prepare(signature: Signature, max_context_len: int, output_dtype: torch.dtype) -> Scorer:
-    with Checks(_PUBLIC_NAMES[signature.index_format], signature.q.device) as checks:
+    with Checks(_PUBLIC_NAMES.get(signature.index_format, "paged_mqa_logits"), signature.q.device) as checks:
         signature.check(checks)
         checks.within("max_context_len", max_context_len, 0, MAX_CONTEXT)
         checks.one_of("output_dtype", output_dtype, OUTPUT_DTYPES)

@@ -95,7 +95,7 @@ def paged_mqa_schedule(
     """Plan the logits for these lengths. With `out`, refresh that schedule in place, on the device."""
     with Checks("paged_mqa_schedule", context_lens.device) as checks:
         checks.one_of("index_format", index_format, INDEX_FORMATS)
-        checks.one_of("query_format", query_format, INDEX_FORMATS[:1] if index_format == "fp8" else INDEX_FORMATS)
+        checks.one_of("query_format", query_format, ("fp8", "mxfp4") if index_format == "mxfp4" else ("fp8",))
         checks.one_of("dim", dim, INDEX_DIMS)
         checks.one_of("context_lens.dim()", context_lens.dim(), (1, 2))
         checks.within("next_n", next_n, 1, MAX_NEXT_N)

@@ -11,11 +11,9 @@ import torch
 from dsa_plugin.checks import MAX_CONTEXT, Checks, TensorMeta, meta
 from dsa_plugin.formats.fp8 import E4M3
 from dsa_plugin.formats.index_cache import INDEX_DIM, index_planes, new_index_cache, served_dim
-from dsa_plugin.logits.call import Scorer, padded_width
+from dsa_plugin.logits.call import Scorer, group_scorer, padded_width
 from dsa_plugin.logits.cute_dsl import HEADS, MAX_NEXT_N
-from dsa_plugin.logits.expansion import plan_expansion
 from dsa_plugin.logits.interface import LogitsProblem, PagedInputs
-from dsa_plugin.logits.schedule import choose_backend
 from dsa_plugin.registration import custom_op
 
 GROUP = MAX_NEXT_N
@@ -46,8 +44,7 @@ def _prepare(
             checks.within("k.shape[0]", keys, 0, MAX_CONTEXT)
     # Zeros pad the heads and the dimension to what the Hopper kernel takes, and change no logit.
     problem = LogitsProblem(q.device, min(size for size in HEADS if size >= int(heads)), PAGE_SIZE)
-    chosen = choose_backend(backend, problem)
-    return Scorer(chosen, problem, plan_expansion(GROUP, chosen.max_next_n(problem)), chosen.schedule_size(q.device))
+    return group_scorer(backend, problem, GROUP)
 
 
 def _padded(tensor: torch.Tensor, *shape: int) -> torch.Tensor:

@@ -5,9 +5,9 @@ import functools
 import torch
 
 from dsa_plugin.checks import MAX_CONTEXT, Checks, TensorMeta, meta, optional_meta
-from dsa_plugin.logits import schedule as logits_schedule
-from dsa_plugin.logits.call import Scorer, Signature, query_parts
-from dsa_plugin.logits.expansion import Expansion
+from dsa_plugin.formats.fp8 import E4M3
+from dsa_plugin.formats.index_cache import quantize_index_queries
+from dsa_plugin.logits.call import Signature, group_scorer, query_parts
 from dsa_plugin.logits.interface import PagedInputs, Queries
 from dsa_plugin.logits.schedule import Schedule, schedule_arguments
 from dsa_plugin.registration import custom_op
@@ -24,12 +24,6 @@ def _check_ragged(checks: Checks, signature: Signature, query_starts: TensorMeta
     signature.check_table(checks, batch)
     checks.tensor("query_starts", query_starts, torch.int32, (batch + 1 if isinstance(batch, int) else "B + 1",))
     checks.require(not signature.layout, "schedule and query_starts are both given, expected at most one")
-
-
-def _ragged_scorer(signature: Signature) -> Scorer:
-    problem = signature.problem
-    backend = logits_schedule.choose_backend(signature.backend, problem)
-    return Scorer(backend, problem, Expansion(1, backend.max_next_n(problem)), backend.schedule_size(problem.device))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -53,9 +47,11 @@ def _prepare(
         checks.one_of("returns", returns, ("slots", "positions"))
         checks.require(offsets is None or returns == "positions", "offsets are given, expected returns='positions'")
         check_picks(checks, signature.q.size(0, 3, "R") if query_starts else signature.rows, k, offsets, out)
-    score = _ragged_scorer(signature) if query_starts else signature.plan()
+    score = group_scorer(signature.backend, signature.problem) if query_starts else signature.plan()
     topk = choose_backend(topk_backend, TopkProblem(signature.q.device, int(page_size), k))
-    return Selector(score, topk, returns == "slots")
+    # Rows that share their keys are bound by their math, so a scan would save them nothing.
+    two_passes = signature.index_format == "split8" and not query_starts and signature.q.shape[1] == 1
+    return Selector(score, topk, returns == "slots", two_passes)
 
 
 @custom_op()
@@ -114,8 +110,12 @@ def select_tokens(
     With `query_starts` `[B + 1]`, `q` is `[R, H, dim]`, and rows `query_starts[i]` to `query_starts[i + 1]` are the
     last tokens of request `i`. Other rows pick nothing.
 
+    `split8` keys are scored with int8 queries, to which e4m3 ones are first rounded.
+
     `backend` serves both stages, except that `deep_gemm` has no top-k; `topk_backend` overrides it for the second.
     """
+    if index_format == "split8" and isinstance(q, torch.Tensor) and q.dtype == E4M3:
+        q, weights = quantize_index_queries(q, weights, index_format=index_format)
     out = new_picks(weights, k) if out is None else out
     _select_tokens(
         *query_parts(q),

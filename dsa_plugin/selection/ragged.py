@@ -7,13 +7,11 @@ taken a chunk at a time, which bounds the memory for logits. A row's picks depen
 import torch
 
 from dsa_plugin.formats.slots import scatter_tokens
-from dsa_plugin.logits import cute_dsl as cute_logits
 from dsa_plugin.logits.call import padded_width
 from dsa_plugin.logits.interface import PagedInputs
 from dsa_plugin.selection import cute_dsl
 from dsa_plugin.selection.groups import HEADER, group_rows
-from dsa_plugin.selection.selector import Selector
-from dsa_plugin.topk import cute_dsl as cute_topk
+from dsa_plugin.selection.selector import Selector, has_own_kernels
 
 # For a chunk. The rest of the promised 512 MiB is for the allocator's rounding and for the table of groups.
 CHUNK_BYTES = 448 << 20
@@ -39,8 +37,8 @@ def select_ragged(
     out.fill_(-1)
     if len(inputs.context_lens) == 0:
         return
-    if select.score.backend is cute_logits and select.topk is cute_topk:
-        cute_dsl.select(
+    if has_own_kernels(select.score.backend, select.topk.NAME):
+        cute_dsl.select_ragged(
             select.score.problem, inputs, query_starts, select.returns_slots, offsets, out, CHUNK_BYTES, use_pdl
         )
     else:

@@ -5,20 +5,16 @@ from sglang.srt.runtime_context import get_server_args
 from dsa_plugin import plan
 from dsa_plugin.config import DSAConfig
 from dsa_sglang import compat, gpu, stock_gaps
-from dsa_sglang.takeover import ATTENTION_FIELDS, SELECTION_FIELDS, requests
+from dsa_sglang.takeover import ATTENTION_FIELDS, requests
 
 # These wrap other libraries' decode kernels, which may compile again at prefill's row counts.
 _ADAPTERS = ("deep_gemm", "flashinfer")
-_STOCK_IS_FASTER = "it is faster at this shape"
 
 
-def why_not_selection(config: DSAConfig, shape: plan.ModelShape, logits: str, topk: str) -> str | None:
+def why_not_selection(config: DSAConfig, logits: str, topk: str) -> str | None:
     if config.index_format != "fp8":  # Stock cannot read the keys.
         return None
-    if reason := _why_not_these_kernels(logits, topk) or compat.why_no_prefill_selection():
-        return reason
-    slower = plan.stock_selects_faster_in_prefill(shape) and not requests(config, SELECTION_FIELDS)
-    return _STOCK_IS_FASTER if slower else None
+    return _why_not_these_kernels(logits, topk) or compat.why_no_prefill_selection()
 
 
 def why_not_attention(config: DSAConfig, shape: plan.ModelShape, attention: str, stock_kernel: str) -> str | None:
@@ -29,7 +25,7 @@ def why_not_attention(config: DSAConfig, shape: plan.ModelShape, attention: str,
     if reason := _why_not_these_kernels(attention):
         return reason
     slower = plan.stock_attends_faster_in_prefill(shape) and not requests(config, ATTENTION_FIELDS)
-    return _STOCK_IS_FASTER if slower else None
+    return "it is faster at this shape" if slower else None
 
 
 def _why_not_these_kernels(*kernels: str) -> str | None:

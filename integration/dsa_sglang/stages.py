@@ -36,7 +36,7 @@ class Stages:
             in_engine=True,
         )
         asked = self.config.logits_backend, self.config.topk_backend
-        return dataclasses.replace(shape, prefill=not prefill.why_not_selection(self.config, shape, *asked))
+        return dataclasses.replace(shape, prefill=not prefill.why_not_selection(self.config, *asked))
 
     def choose(self, why_not_selection: str | None, why_not_attention: str | None) -> Takeover:
         """Before the self-check. The arguments are the allow-list's verdicts."""

@@ -48,7 +48,7 @@ def _complete(choice: Takeover, stages: Stages, backend: Any, runner: Any) -> Ta
     index_writer, kv_writer, projections = prologue.choose(stages.config, backend, runner)
     shape = stages.shape
     if choice.selects:
-        why_not = prefill.why_not_selection(stages.config, shape, str(choice.logits), str(choice.topk))
+        why_not = prefill.why_not_selection(stages.config, str(choice.logits), str(choice.topk))
         choice = dataclasses.replace(choice, index_writer=index_writer, why_not_prefill_selection=why_not)
     if not choice.attends:
         return choice

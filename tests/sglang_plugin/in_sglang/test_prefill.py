@@ -129,14 +129,6 @@ def assert_stock_selects(rank, backend):
     prefill(rank, backend, ForwardMode.DECODE, new_tokens=1).check(backend)
 
 
-def test_selection_can_be_left_to_stock_alone(start, start_up_lines, monkeypatch):
-    monkeypatch.setattr(plan, "stock_selects_faster_in_prefill", lambda _shape: True)
-    rank = start(FP8)
-    assert_stock_selects(rank, rank.target_backend())
-    assert prefill_of(start_up_lines()[0]) == f"logits={FASTER}, top-k={FASTER}, attention=torch"
-    assert start("--dsa-plugin-topk-backend torch").target_backend().takeover.selects_in_prefill
-
-
 def test_attention_can_be_left_to_stock_alone(start, start_up_lines, monkeypatch):
     monkeypatch.setattr(plan, "stock_attends_faster_in_prefill", lambda _shape: True)
     rank = start()
