@@ -25,7 +25,7 @@ def split8_values(pages, page_size):
     """Of uint8 `[pages, bytes]`."""
     plane = (pages.shape[1] - 4 * page_size) // 2
     high, scales, low = (
-        part.reshape(len(pages) * page_size, -1) for part in pages.split([plane, 4 * page_size, plane], 1)
+        part.unflatten(1, (page_size, -1)).flatten(0, 1) for part in pages.split([plane, 4 * page_size, plane], 1)
     )
     high, low = (torch.cat([part // 16, part % 16], 1).double() for part in (high, low))
     return (16 * ((high + 8) % 16 - 8) + low) * scales.view(torch.float32)
