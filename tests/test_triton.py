@@ -17,6 +17,7 @@ from triton_tools import compile_instead_of_launching, pose_as, run_interpreted,
 import dsa_plugin
 from dsa_plugin import backends
 from dsa_plugin.attention.triton_backend import split_count
+from dsa_plugin.formats.index_cache import index_planes
 from dsa_plugin.logits import triton_backend
 from dsa_plugin.logits.interface import LogitsProblem
 from dsa_plugin.triton_common.launch import Gpu
@@ -26,7 +27,7 @@ CPU = torch.device("cpu")
 SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 # Triton 3.6 spills a little more in top-k, off Hopper.
 SPILL_BYTES = 64 if TorchVersion(version("triton")) >= "3.8" else 192
-FORMATS = [("fp8", "fp8"), ("mxfp4", "fp8"), ("mxfp4", "mxfp4")]
+FORMATS = [("fp8", "fp8"), ("mxfp4", "fp8"), ("split8", "fp8"), ("mxfp4", "mxfp4")]
 each_format = pytest.mark.parametrize("formats", FORMATS, ids="-".join)
 # Heads, draft tokens, page size, dimension and output type.
 each_shape = pytest.mark.parametrize(
@@ -55,6 +56,24 @@ def check_logits(device, formats, heads, next_n, page_size, dim, dtype):
 @each_shape
 def test_logits_of_any_heads_page_size_and_dimension(formats, shape):
     check_logits("cuda", formats, *shape)
+
+
+def check_exact_split8_products(device, dim):
+    """With every code, the extremes included. One head has all the weight, so nothing is rounded."""
+    inputs = batch_of([256], device, ("split8", "fp8"), 64, 1, dim=dim)
+    high, scales, low = index_planes(inputs.kv_cache.random_(256), "split8")
+    scales.view(torch.float32).fill_(1)
+    high[:, 0], low[:, 0] = 0x88, 0
+    inputs.q.random_(-128, 128)[0, 0, 5] = -128
+    for head in (5, 63):
+        inputs.weights.zero_()[0, head] = 1
+        assert torch.equal(inputs.logits(backend="triton")[0].double(), inputs.expected_logits(0))
+
+
+@pytest.mark.gpu(portable=True)
+@pytest.mark.parametrize("dim", [64, 128])
+def test_split8_products_are_exact(dim):
+    check_exact_split8_products("cuda", dim)
 
 
 def check_top_k(device, patterns, lengths, k):
@@ -121,6 +140,7 @@ def test_the_largest_kernels_fit_and_wait_for_the_one_before(architecture, kerne
     for formats in FORMATS:
         score_most_tokens(formats, heads=64)
     score_most_tokens(FORMATS[1], heads=32)
+    score_most_tokens(FORMATS[2], heads=32)
     dsa_plugin.select_tokens(*indexer([9], CPU), 2048, backend="triton")
     attend("fp8")
     attend("bf16")
@@ -142,7 +162,7 @@ def summed_layouts(kernel):
     return {re.search(f"^{name} = (.*)", ir, re.MULTILINE)[1] for name in names}
 
 
-@pytest.mark.parametrize("formats", FORMATS[:2], ids="-".join)
+@pytest.mark.parametrize("formats", FORMATS[:3], ids="-".join)
 def test_heads_add_up_in_one_order_for_any_number_of_draft_tokens(kernels, formats):
     """The order follows the layout that the compiler picks, which the interpreter does not show."""
     batch_of([9], CPU, formats, heads=64, next_n=1).logits(backend="triton")

@@ -98,6 +98,11 @@ def test_mxfp4_scales():
         mxfp4.test_the_ends_of_the_scales_range(TARGET, scale_byte)
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+def test_split8_products_are_exact(dim):
+    test_triton.check_exact_split8_products("cpu", dim)
+
+
 def test_top_k_of_hard_distributions():
     topk.test_hard_distributions(TARGET, 8320)
 
@@ -129,6 +134,10 @@ def test_top_k_slots_and_offsets(page_size):
 def test_selection():
     chain.test_selection_is_the_top_k_of_the_logits(TARGET, next_n=3)
     ragged.test_prefill_picks_what_decoding_would(TARGET, "fp8", "fp8")
+
+
+def test_split8_prefill():
+    ragged.test_prefill_picks_what_decoding_would(TARGET, "split8", "fp8")
 
 
 def test_windows():

@@ -80,12 +80,16 @@ def _round_like_a_gpu(monkeypatch, interpreter):
         ]
         return SimpleNamespace(get_result=halves.__getitem__)
 
+    def dot(self, first, *rest):
+        return (integer_dot if first.dtype.scalar.is_int() else float_dot)(self, first, *rest)
+
+    integer_dot, float_dot = builder.create_dot, rounded_once(lambda x, y, z: x @ y + z, 3)
     monkeypatch.setattr(builder, "create_inline_asm", widen_pairs)
     monkeypatch.setattr(interpreter, "_convert_float", lambda data, old, new, _: encode(decode(data, old), new))
     monkeypatch.setattr(builder, "get_bf16", bf16, raising=False)
     monkeypatch.setattr(builder, "create_fmul", rounded_once(torch.mul, 2))
     monkeypatch.setattr(builder, "create_fma", rounded_once(lambda x, y, z: x * y + z, 3))
-    monkeypatch.setattr(builder, "create_dot", rounded_once(lambda x, y, z: x @ y + z, 3))
+    monkeypatch.setattr(builder, "create_dot", dot)
     monkeypatch.setattr(builder, "create_clampf", rounded_once(lambda x, low, high: x.fmin(high).fmax(low), 3))
 
 

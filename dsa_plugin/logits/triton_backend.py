@@ -9,7 +9,7 @@ from dsa_plugin.triton_common import launch
 NAME = "triton"
 MAX_HEADS = 64
 # Widened MXFP4 keys leave registers for fewer tokens.
-_MAX_NEXT_N = {"fp8": 8, "mxfp4": 6}
+_MAX_NEXT_N = {"fp8": 8, "mxfp4": 6, "split8": 8}
 
 
 def refusal(problem: LogitsProblem) -> str | None:
@@ -30,9 +30,9 @@ def max_next_n(problem: LogitsProblem) -> int:
     return min(_MAX_NEXT_N[problem.index_format], columns // _padded_heads(problem))
 
 
-def _tile(gpu: launch.Gpu, fp4_keys: bool) -> int:
+def _tile(gpu: launch.Gpu, fp8_keys: bool) -> int:
     """A divisor of `WIDTH_STEP`. Only Hopper's MMA, which reads FP8 keys from shared memory, has the room for 128."""
-    return 128 if gpu.capability[0] == 9 and not fp4_keys else 64
+    return 128 if gpu.capability[0] == 9 and fp8_keys else 64
 
 
 def schedule_size(device: torch.device) -> int:
@@ -55,8 +55,8 @@ def run(
 
     q, q_scales, kv_cache, weights, context_lens, block_table, _ = inputs
     gpu, lengths, next_n = launch.gpu_of(problem.device), as_matrix(context_lens), q.shape[1]
-    fp4_keys = problem.index_format == "mxfp4"
-    tile = _tile(gpu, fp4_keys)
+    fp8_keys = problem.index_format == "fp8"
+    tile = _tile(gpu, fp8_keys)
     out = weights.new_empty(len(weights), width, dtype=dtype)
     launch.start(
         dsa_paged_logits,
@@ -74,10 +74,10 @@ def run(
         padded_heads=_padded_heads(problem),
         dim=problem.dim,
         page_size=problem.page_size,
-        fp4_keys=fp4_keys,
+        index_format=problem.index_format,
         tile=tile,
         # Two stages load a tile: its pages, then its keys. Where queries stay 8-bit, a third small tile fits.
-        stages=7 if gpu.has_fp8 and not fp4_keys and tile == 64 else 5,
+        stages=7 if gpu.has_fp8 and fp8_keys and tile == 64 else 5,
         has_fp8=gpu.has_fp8,
         use_pdl=use_pdl,
         num_warps=4,

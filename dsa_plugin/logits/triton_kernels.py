@@ -4,15 +4,17 @@ Keys are the rows of an MMA and one draft token's heads its columns. Every token
 its logits have the same bits however many tokens share the pass over the keys.
 
 Operands are tuples of planes, and a score is the sum of the planes' products. With MXFP4 keys, plane `p` holds values
-`p`, `p + 4`, ..., so that nibbles widen in place and never move between threads.
+`p`, `p + 4`, ..., so that nibbles widen in place and never move between threads. Otherwise the planes are a
+vector's halves. Both nibbles of every split8 code are read, in one pass, and multiplied with int8 queries exactly.
 """
 
 import triton
 import triton.language as tl
 
-from dsa_plugin.formats import mxfp4
+from dsa_plugin.formats import index_cache, mxfp4
 from dsa_plugin.triton_common.device import advance, follow_previous_kernel, low_e4m3_as_bf16, widen_e4m3
 
+_SCALE_BYTES = tl.constexpr(index_cache.SCALE_BYTES)
 _PLANES = tl.constexpr(4)
 _PLANE_BLOCK = tl.constexpr(mxfp4.BLOCK // 4)
 _NAN_SCALE = tl.constexpr(mxfp4.NAN_SCALE)
@@ -51,25 +53,44 @@ def _e4m3_planes(vectors: tl.tensor, dim: tl.constexpr, has_fp8: tl.constexpr) -
 
 
 @triton.jit
-def _fp8_planes(vectors: tl.tensor, dim: tl.constexpr, has_fp8: tl.constexpr) -> tl.tuple:
+def _half(vectors: tl.tensor, dim: tl.constexpr) -> tl.tensor:
+    return tl.load(vectors[:, None] + tl.arange(0, dim // 2)[None, :])
+
+
+@triton.jit
+def _byte_planes(vectors: tl.tensor, dim: tl.constexpr, is_int8: tl.constexpr, has_fp8: tl.constexpr) -> tl.tuple:
     """Two halves. Triton divides a lone MMA's columns among warps, which changes the order of the sum over heads."""
     planes: tl.tuple = ()
     for half in tl.static_range(2):
-        codes = tl.load(vectors[:, None] + half * (dim // 2) + tl.arange(0, dim // 2)[None, :])
-        planes += (codes.to(tl.float8e4nv, bitcast=True) if has_fp8 else widen_e4m3(codes, has_fp8),)
+        codes = _half(vectors + half * (dim // 2), dim)
+        if is_int8:
+            planes += (codes.to(tl.int8, bitcast=True),)
+        else:
+            planes += (codes.to(tl.float8e4nv, bitcast=True) if has_fp8 else widen_e4m3(codes, has_fp8),)
     return planes
 
 
 @triton.jit
+def _split8_planes(high: tl.tensor, low: tl.tensor) -> tl.tuple:
+    """The two int8 halves of keys, from their high and low nibbles."""
+    return (high & 0xF0 | low >> 4).to(tl.int8, bitcast=True), (high << 4 | low & 0x0F).to(tl.int8, bitcast=True)
+
+
+@triton.jit
 def _query(
-    q: tl.tensor, q_scales: tl.tensor, head: tl.tensor, dim: tl.constexpr, fp4_keys: tl.constexpr, has_fp8: tl.constexpr
+    q: tl.tensor,
+    q_scales: tl.tensor,
+    head: tl.tensor,
+    dim: tl.constexpr,
+    index_format: tl.constexpr,
+    has_fp8: tl.constexpr,
 ) -> tl.tuple:
     if q_scales is not None:
         planes = _mxfp4_planes(q + head * (dim // 2), tl.load(q_scales + head), dim)
-    elif fp4_keys:
+    elif index_format == "mxfp4":
         planes = _e4m3_planes(q + head * dim, dim, has_fp8)
     else:
-        planes = _fp8_planes(q + head * dim, dim, has_fp8)
+        planes = _byte_planes(q + head * dim, dim, index_format == "split8", has_fp8)
     return planes
 
 
@@ -77,8 +98,9 @@ def _query(
 def _weighted_scores(keys: tl.tuple, query: tl.tuple, weights: tl.tensor) -> tl.tensor:
     scores = tl.dot(keys[0], query[0].T)
     for plane in tl.static_range(1, len(keys)):
-        scores = tl.dot(keys[plane], query[plane].T, scores)
-    return tl.sum(tl.maximum(scores, 0.0, propagate_nan=tl.PropagateNan.ALL) * weights[None, :], 1)
+        scores = tl.dot(keys[plane], query[plane].T, scores, out_dtype=scores.dtype)
+    # A sum of int8 products is at most 2^21, which float32 holds exactly.
+    return tl.sum(tl.maximum(scores.to(tl.float32), 0.0, propagate_nan=tl.PropagateNan.ALL) * weights[None, :], 1)
 
 
 @triton.jit
@@ -123,14 +145,15 @@ def dsa_paged_logits(
     padded_heads: tl.constexpr,
     dim: tl.constexpr,
     page_size: tl.constexpr,
-    fp4_keys: tl.constexpr,
+    index_format: tl.constexpr,
     tile: tl.constexpr,
     stages: tl.constexpr,
     has_fp8: tl.constexpr,
     use_pdl: tl.constexpr,
 ) -> None:
     """With the batch's tiles of keys laid end to end, each program scores an even share of them."""
-    key_bytes: tl.constexpr = dim // 2 if fp4_keys else dim
+    # Of a key's bytes, those that come before the page's scales.
+    key_bytes: tl.constexpr = dim if index_format == "fp8" else dim // 2
     strides, shape = (request_stride, token_stride), (batch, length_columns)
     follow_previous_kernel(use_pdl)
     total = 0
@@ -160,7 +183,7 @@ def dsa_paged_logits(
                 # Padding repeats the last head, at no weight.
                 column = tl.arange(0, padded_heads)
                 head = (request * next_n + token) * heads + tl.minimum(column, heads - 1)
-                queries += (_query(q, q_scales, head, dim, fp4_keys, has_fp8),)
+                queries += (_query(q, q_scales, head, dim, index_format, has_fp8),)
                 gates += (tl.load(weights + head, column < heads, 0.0),)
 
             for index in tl.range(first - tiles_before, stop, num_stages=stages):
@@ -170,11 +193,15 @@ def dsa_paged_logits(
                 page = advance(cache, tl.minimum(tl.maximum(entry, 0), pages - 1), page_stride)
                 codes = page + position % page_size * key_bytes
                 scales = tl.load((page + page_size * key_bytes).to(tl.pointer_type(tl.int32)) + position % page_size)
-                if fp4_keys:
+                if index_format == "mxfp4":
                     keys = _mxfp4_planes(codes, scales, dim)
                     factor = _HEADROOM if q_scales is None else _HEADROOM * _HEADROOM
                 else:
-                    keys = _fp8_planes(codes, dim, has_fp8)
+                    if index_format == "split8":
+                        low_codes = codes + page_size * (key_bytes + _SCALE_BYTES)
+                        keys = _split8_planes(_half(codes, dim), _half(low_codes, dim))
+                    else:
+                        keys = _byte_planes(codes, dim, False, has_fp8)
                     factor = scales.to(tl.float32, bitcast=True)
                 for token in tl.static_range(next_n):
                     logits = _weighted_scores(keys, queries[token], gates[token]) * factor
