@@ -58,6 +58,33 @@ def test_an_mxfp4_block_that_is_not_finite_reads_as_nan(poison):
     )
 
 
+def test_split8_page_bytes():
+    cache, key = dsa_plugin.new_index_cache(2, index_format="split8"), torch.zeros(1, 128)
+    key[0, :3], key[0, 64:67] = torch.tensor([254, -2, 5]), torch.tensor([36, -254, 7])  # the last of each is a tie
+    dsa_plugin.write_index_keys(cache, torch.tensor([64 + 3]), key, index_format="split8")
+    expected = torch.zeros(2, 8448, dtype=torch.uint8)
+    high, scales, low = expected[1].split([4096, 256, 4096])
+    high[3 * 64 :][:3], low[3 * 64 :][:3] = torch.tensor([0x71, 0xF8, 0x00]), torch.tensor([0xF2, 0xF1, 0x24])
+    scales.view(torch.float32)[3] = 2.0
+    assert torch.equal(cache.flatten(1), expected)
+
+
+@given(dim=st.sampled_from([64, 128]), exponent=st.integers(-8, 60))
+def test_split8_keys_are_within_half_a_step(dim, exponent):
+    keys, cache = torch.randn(64, dim) * 2.0**exponent, dsa_plugin.new_index_cache(1, index_format="split8", dim=dim)
+    dsa_plugin.write_index_keys(cache, torch.arange(64), keys, index_format="split8")
+    errors = read_index_pages(cache, torch.tensor([0]), "split8") - keys
+    assert (errors.abs() <= 0.5001 * keys.abs().amax(1, keepdim=True) / 127).all()
+
+
+@pytest.mark.parametrize("poison", [torch.nan, -torch.nan, -torch.inf])
+def test_a_split8_key_that_is_not_finite_reads_as_nan(poison):
+    cache, keys = dsa_plugin.new_index_cache(1, index_format="split8"), torch.full((2, 128), 127.0)
+    keys[0, 40] = poison
+    dsa_plugin.write_index_keys(cache, torch.arange(2), keys, index_format="split8")
+    assert read_index_pages(cache, torch.tensor([0]), "split8")[:2].nan_to_num(7).tolist() == [[7] * 128, [127] * 128]
+
+
 def test_fp8_token_bytes():
     cache, token = dsa_plugin.new_kv_cache(1), torch.zeros(1, 576)
     token[0, :512:128], token[0, 575] = torch.tensor([448, 896, -224, 448]), 1.5

@@ -7,6 +7,7 @@ import torch
 from dsa_plugin.backends import Backend
 
 INDEX_ROPE_DIM = 64
+WRITTEN_FORMATS = ("fp8", "split8")
 
 
 class PrologueProblem(NamedTuple):
@@ -27,10 +28,15 @@ class PrologueBackend(Backend, Protocol):
         self,
         inputs: IndexInputs,
         interleaved: bool,
+        index_format: str,
         q_codes: torch.Tensor,
         weights: torch.Tensor,
         kv_cache: torch.Tensor,
         use_pdl: bool,
+    ) -> None: ...
+
+    def store_index_keys(
+        self, kv_cache: torch.Tensor, slots: torch.Tensor, keys: torch.Tensor, index_format: str, use_pdl: bool
     ) -> None: ...
 
     def store_fp8_kv(

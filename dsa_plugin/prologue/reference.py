@@ -2,6 +2,7 @@
 
 import torch
 
+from dsa_plugin.formats import split8
 from dsa_plugin.formats.fp8 import E4M3, E4M3_MAX
 from dsa_plugin.formats.index_cache import INDEX_DIM, MIN_AMAX, write_index_keys
 from dsa_plugin.formats.kv_cache import write_kv
@@ -17,6 +18,7 @@ def refusal(problem: PrologueProblem) -> str | None:
 def prepare_index(
     inputs: IndexInputs,
     interleaved: bool,
+    index_format: str,
     q_codes: torch.Tensor,
     weights: torch.Tensor,
     kv_cache: torch.Tensor,
@@ -24,12 +26,19 @@ def prepare_index(
 ) -> None:
     angles = inputs.cos_sin[inputs.positions.clamp(0, len(inputs.cos_sin) - 1), None]
     vectors = hadamard(_rope(torch.cat([inputs.q, inputs.keys[:, None]], dim=1), angles, interleaved))
-    write_index_keys(kv_cache, _within(inputs.slots, 0, kv_cache.shape[0] * kv_cache.shape[1]), vectors[:, -1])
+    store_index_keys(kv_cache, inputs.slots, vectors[:, -1], index_format, use_pdl)
 
     q = vectors[:, :-1].float()
-    scale = (q.abs().amax(2).clamp(min=MIN_AMAX).double() / E4M3_MAX).log2().ceil().exp2().float()
-    q_codes.copy_((q / scale[..., None]).to(E4M3))
-    weights.copy_(inputs.gates * q.shape[1] ** -0.5 * scale * INDEX_DIM**-0.5)
+    codes, scale = split8.quantize(q, MIN_AMAX) if index_format == "split8" else _e4m3_under_a_power_of_two(q)
+    q_codes.copy_(codes)
+    weights.copy_(inputs.gates * q.shape[1] ** -0.5 * scale.squeeze(2) * INDEX_DIM**-0.5)
+
+
+def store_index_keys(
+    kv_cache: torch.Tensor, slots: torch.Tensor, keys: torch.Tensor, index_format: str, use_pdl: bool
+) -> None:
+    capacity = kv_cache.shape[0] * kv_cache.shape[1]
+    write_index_keys(kv_cache, _within(slots, 0, capacity), keys, index_format=index_format)
 
 
 def store_fp8_kv(
@@ -41,6 +50,11 @@ def store_fp8_kv(
     use_pdl: bool,
 ) -> None:
     write_kv(kv_cache, _within(slots, reserved_slots, len(kv_cache)), torch.cat([latent, rope], dim=1))
+
+
+def _e4m3_under_a_power_of_two(q: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    scale = (q.abs().amax(2, keepdim=True).clamp(min=MIN_AMAX).double() / E4M3_MAX).log2().ceil().exp2().float()
+    return (q / scale).to(E4M3), scale
 
 
 def _within(slots: torch.Tensor, first: int, end: int) -> torch.Tensor:

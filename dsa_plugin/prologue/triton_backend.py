@@ -19,6 +19,7 @@ def refusal(problem: PrologueProblem) -> str | None:
 def prepare_index(
     inputs: IndexInputs,
     interleaved: bool,
+    index_format: str,
     q_codes: torch.Tensor,
     weights: torch.Tensor,
     kv_cache: torch.Tensor,
@@ -43,6 +44,30 @@ def prepare_index(
             tile_heads,
             page_size,
             interleaved,
+            index_format,
+            use_pdl,
+            num_warps=1,
+            launch_pdl=use_pdl,
+            enable_fp_fusion=False,
+        )
+
+
+def store_index_keys(
+    kv_cache: torch.Tensor, slots: torch.Tensor, keys: torch.Tensor, index_format: str, use_pdl: bool
+) -> None:
+    from dsa_plugin.prologue.kernels import dsa_store_index_keys
+
+    pages, page_size = kv_cache.shape[:2]
+    with torch.cuda.device_of(kv_cache):
+        dsa_store_index_keys[(len(slots),)](
+            kv_cache,
+            slots,
+            keys,
+            pages * page_size,
+            kv_cache.stride(0),
+            slots.stride(0),
+            page_size,
+            index_format,
             use_pdl,
             num_warps=1,
             launch_pdl=use_pdl,
