@@ -1,6 +1,7 @@
 """The kernel of each of the three stages. Nothing here needs weights or launches anything."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ class Stages:
     kv_format: str
     device: torch.device
 
-    @property
+    @functools.cached_property
     def shape(self) -> ModelShape:
         shape = ModelShape(
             index_heads=self.model_config.hf_config.index_n_heads,

@@ -16,12 +16,6 @@ def decide(config: DSAConfig, backend: Any, runner: Any, unserved: str | None) -
     """The takeover that every attention-TP rank agrees on, and its plan with the kernels loaded and checked."""
     kv_format = "fp8" if backend.dsa_kv_cache_store_fp8 else "bf16"
     stages = Stages(config, runner.model_config, kv_format, torch.device(runner.device))
-
-    def settle(choice: Takeover) -> Takeover:
-        takeover = ranks.agree(_complete(choice, stages, backend, runner))
-        takeover.require(config)
-        return takeover
-
     if reason := unserved or allow_list.why_not_served(config, backend, runner):
         choice = Takeover.nothing(reason)
     else:
@@ -30,10 +24,12 @@ def decide(config: DSAConfig, backend: Any, runner: Any, unserved: str | None) -
             allow_list.why_not_attention(backend.kv_cache_dtype, backend.dsa_kv_cache_store_fp8),
         )
     # Only ranks that agree on the stages can check them together. After a failure, each may move on differently.
-    takeover, plan = settle(choice), None
+    takeover, plan = ranks.agree(choice), None
     if takeover.stages:
+        takeover.require(config)  # A refusal need not wait for the kernels.
         plan, faults = ranks.checked_plan(stages.config_for(choice), stages.shape, stages.device, choice.stages)
-        takeover = settle(stages.with_plan(choice, plan, faults))
+        takeover = ranks.agree(_complete(stages.with_plan(choice, plan, faults), stages, backend, runner))
+    takeover.require(config)
     takeover.announce()
     if plan is None or not takeover.stages:
         return takeover, None

@@ -31,7 +31,7 @@ def working_kernels(monkeypatch):
     for kernel, reference in ((logits, logits_reference), (topk, topk_reference), (attention, attention_reference)):
         monkeypatch.setattr(kernel, "refusal", lambda _problem: None)
         monkeypatch.setattr(kernel, "run", mock.Mock(side_effect=reference.run))
-    monkeypatch.setattr(ragged, "cute_topk", None)  # so that prefill goes through those too
+    monkeypatch.setattr(ragged, "has_own_kernels", lambda *_: False)  # so that prefill goes through those too
     monkeypatch.setattr(plan, "load_all", lambda _kernels: None)
     yield
     self_check.fault_of.cache_clear()

@@ -1,5 +1,6 @@
 """What the plugin takes over, what it leaves to stock, and what it says about both."""
 
+import dataclasses
 import pkgutil
 import re
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from sglang.srt.runtime_context import get_context, get_parallel
 from traffic import Traffic
 
 from dsa_plugin import plan
-from dsa_sglang.takeover import Stock, Takeover
+from dsa_sglang.takeover import Takeover
 from e2e.stand_in import DEEPSEEK_V32, GLM_5
 
 ON_PLUGIN = re.compile(
@@ -189,15 +190,23 @@ def test_a_shape_that_the_library_refuses(start, assert_all_stock):
 
 
 def test_ranks_that_disagree(start, assert_all_stock):
-    stock = Stock("a reason")
-    ours = Takeover("torch", "torch", "torch", stock, stock, stock)
+    ours = Takeover("torch", "torch", "torch")
     rank = start("--tp-size 2")
     theirs = Takeover.nothing("the GPU is not a Hopper")
-    with (
-        mock.patch("dsa_sglang.prologue.choose", return_value=(stock, stock, stock)),
-        get_parallel().override(attn_tp_group=SimpleNamespace(all_gather_object=lambda own: [own, theirs])),
-    ):
+    with get_parallel().override(attn_tp_group=SimpleNamespace(all_gather_object=lambda own: [own, theirs])):
         assert_all_stock(rank, f"attention-TP ranks disagree: [{ours}] and [{theirs}]")
+
+
+def test_ranks_that_disagree_only_on_a_writer(start):
+    def gather(own):
+        return [own, dataclasses.replace(own, kv_writer="theirs") if getattr(own, "kv_writer", "") == "ours" else own]
+
+    rank = start("--tp-size 2")
+    with (
+        mock.patch("dsa_sglang.prologue.choose", return_value=["ours"] * 3),
+        get_parallel().override(attn_tp_group=SimpleNamespace(all_gather_object=gather)),
+    ):
+        assert "(attention-TP ranks disagree: " in str(rank.target_backend().takeover)
 
 
 @pytest.mark.parametrize(
