@@ -8,23 +8,20 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from cpu_kernels import forget_plans
 from inputs import SCALE, Indexer, expected_attention, expected_picks, indexer, ints, kv_cache, relative_error
 
 import dsa_plugin
 from dsa_plugin import backends
 from dsa_plugin.attention import flashinfer as flashinfer_attention
-from dsa_plugin.attention import op as attention_op
 from dsa_plugin.attention.interface import AttentionProblem
 from dsa_plugin.backends import NOT_RUN, Caveat
 from dsa_plugin.config import DSAConfig
 from dsa_plugin.logits import deep_gemm
-from dsa_plugin.logits import op as logits_op
 from dsa_plugin.logits.interface import LogitsProblem
 from dsa_plugin.plan import ModelShape, make_plan
-from dsa_plugin.selection import op as selection_op
 from dsa_plugin.self_check.trials import TRIALS
 from dsa_plugin.topk import flashinfer as flashinfer_topk
-from dsa_plugin.topk import op as topk_op
 from dsa_plugin.topk.interface import TopkProblem
 
 CPU, SMS = torch.device("cpu"), 5
@@ -115,8 +112,7 @@ def pose_as(monkeypatch):
             monkeypatch.setitem(sys.modules, name, SimpleNamespace(__spec__=ModuleSpec(name, None), **members))
 
     yield pose
-    for op in (logits_op, topk_op, attention_op, selection_op):
-        op._prepare.cache_clear()
+    forget_plans()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

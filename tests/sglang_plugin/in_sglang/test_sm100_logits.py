@@ -7,12 +7,13 @@ from unittest import mock
 
 import pytest
 import torch
+from cpu_kernels import forget_plans
 from inputs import Indexer, indexer, relative_error
 
 import dsa_plugin
 from dsa_plugin import backends
 from dsa_plugin.config import DSAConfig
-from dsa_plugin.logits import deep_gemm, op
+from dsa_plugin.logits import deep_gemm
 from dsa_plugin.logits.interface import LogitsProblem
 from dsa_plugin.logits.schedule import BACKENDS, choose_backend
 from dsa_plugin.plan import ModelShape, make_plan
@@ -56,7 +57,7 @@ def compiled(monkeypatch):
     with mock.patch.dict(BACKENDS):
         sm100_logits.install()
         yield kernels
-    op._prepare.cache_clear()
+    forget_plans()
 
 
 def check(inputs, schedule=None, **options):
