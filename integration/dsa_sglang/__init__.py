@@ -3,7 +3,7 @@
 from typing import Any
 
 from dsa_plugin.config import DSAConfig
-from dsa_sglang import compat, flags, mxfp4
+from dsa_sglang import compat, flags, index_formats
 from dsa_sglang.takeover import Takeover
 
 
@@ -24,7 +24,7 @@ def register() -> None:
 def _before_publish(server_args: Any, **_: Any) -> None:
     config = flags.read_config()
     if config.enabled and config.index_format == "mxfp4":
-        mxfp4.declare_pool(server_args)
+        index_formats.declare_fp4_pool(server_args)
 
 
 def _after_publish(_context: Any, server_args: Any, *, role: str, **_: Any) -> None:
@@ -49,8 +49,8 @@ def _enter_scheduler(config: DSAConfig) -> None:
     from dsa_sglang import preflight
 
     preflight.check(config)
-    if config.index_format == "mxfp4":
-        mxfp4.install()
+    if config.index_format != "fp8":
+        index_formats.install(config.index_format)
 
 
 def _leave_to_stock(config: DSAConfig, reason: str) -> None:

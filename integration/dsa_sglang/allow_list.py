@@ -11,7 +11,8 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args, 
 
 from dsa_plugin.checks import MAX_CONTEXT
 from dsa_plugin.config import DSAConfig
-from dsa_sglang import compat, gpu, mxfp4, stock_gaps
+from dsa_plugin.prologue.interface import WRITTEN_FORMATS
+from dsa_sglang import compat, gpu, index_formats, stock_gaps
 from dsa_sglang.indexer import PluginIndexer
 
 PAGE_SIZE = 64
@@ -92,8 +93,8 @@ def why_not_attention(kv_dtype: torch.dtype, scaled_kv: bool) -> str | None:
 
 
 def why_not_index_writer(config: DSAConfig, runner: Any) -> str | None:
-    if config.index_format != "fp8":
-        return "the plugin's writes only FP8 keys"
+    if config.index_format not in WRITTEN_FORMATS:
+        return f"the plugin's writes no {config.index_format} keys"
     for indexer in indexers(runner):
         if indexer.use_dsa_indexer_fusion:
             return "already fused"
@@ -149,9 +150,9 @@ def why_not_these_arguments(config: DSAConfig, page_size: int) -> str | None:
     if gpu.capability() is None:
         return "the GPU is not NVIDIA's"
     arguments = get_server_args().resolved_dict()
+    if config.index_format != "fp8" and (reason := index_formats.why_not(config.index_format, arguments)):
+        return reason
     if config.index_format == "mxfp4":
-        if reason := mxfp4.why_not(arguments):
-            return reason
         # The plugin has turned this on. The record holds what the user passed.
         arguments = arguments | {"enable_fp4_indexer": get_server_args().enable_fp4_indexer}
     for name in _UNSERVED_FEATURES:
@@ -187,11 +188,12 @@ def _why_not_sharding() -> str | None:
 
 
 def _why_not_these_classes(config: DSAConfig, backend: Any, runner: Any) -> str | None:
-    pool, is_mxfp4 = backend.token_to_kv_pool, config.index_format == "mxfp4"
+    pool, index_format = backend.token_to_kv_pool, config.index_format
     if type(pool) is not DSATokenToKVPool:
         return f"the cache pool is {type(pool).__name__}"
-    if is_mxfp4 and not pool.use_fp4_indexer:
-        return "the cache pool holds FP8 keys"
-    if foreign := set(map(type, indexers(runner))) - {mxfp4.indexer_class() if is_mxfp4 else PluginIndexer}:
+    if index_format != "fp8" and pool.use_fp4_indexer != (index_format == "mxfp4"):
+        return f"the cache pool holds {'MXFP4' if pool.use_fp4_indexer else 'FP8'} keys"
+    served = PluginIndexer if index_format == "fp8" else index_formats.indexer_class(index_format)
+    if foreign := set(map(type, indexers(runner))) - {served}:
         return f"the indexer is {foreign.pop().__name__}"
     return None

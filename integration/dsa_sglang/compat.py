@@ -47,10 +47,11 @@ _RAGGED_PARAMETERS = (
 INDEXER_CLASS = "sglang.srt.layers.attention.dsa.dsa_fp4_indexer.dsa_indexer_cls"
 ATTACH_STORAGE = "sglang.srt.managers.scheduler.Scheduler.attach_hicache_storage_wrapped"
 _KEY_STORE = "self forward_batch pool layer_id key act_quant out_cache_loc"
-_MXFP4_SEAMS = {
+_OPT_IN_FORMAT_SEAMS = {
     INDEXER_CLASS: "",
     ATTACH_STORAGE: "self recv_req",
     f"{_INDEXER}._can_use_dsa_indexer_fusion": "self config is_neox_style",
+    f"{_INDEXER}._quantize_query": "self query act_quant",
     f"{_INDEXER}._write_index_k_cache": _KEY_STORE,
     "sglang.srt.layers.attention.dsa.dsa_fp4_indexer.Fp4Indexer._write_index_k_cache": _KEY_STORE,
 }
@@ -78,8 +79,8 @@ def why_no_prefill_selection() -> str | None:
     return reasons[0] if all(reasons) else None
 
 
-def why_no_mxfp4() -> str | None:
-    return _changed(_MXFP4_SEAMS) or why_no_prefill_selection()
+def why_no_opt_in_format() -> str | None:
+    return _changed(_OPT_IN_FORMAT_SEAMS) or why_no_prefill_selection()
 
 
 def why_no_sharding() -> str | None:

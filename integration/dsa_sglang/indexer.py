@@ -12,7 +12,6 @@ from sglang.srt.layers.attention.dsa.dsa_indexer_metadata import DSAIndexerMetad
 from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 from sglang.srt.model_executor.runner import get_is_capture_mode
 
-from dsa_plugin.formats.index_cache import token_bytes
 from dsa_sglang.selector import TokenSelector
 
 
@@ -28,6 +27,11 @@ def side_streams() -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
     The model's second stream goes on to MLA's projections without such a wait, and could reuse it too early.
     """
     return torch.cuda.Stream(), torch.cuda.Stream()
+
+
+def pages_to_write(pool: Any, layer_id: int) -> torch.Tensor:
+    """In the library's shape. Fetch them for every write: the pool's getter waits for HiCache to load the layer."""
+    return torch.unflatten(pool.get_index_k_with_scale_buffer(layer_id=layer_id), 1, (pool.index_page_size, 1, -1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,19 +56,21 @@ class PluginIndexer(Indexer):
     ) -> Any:
         if self.prepare_index is None:
             return super()._aiter_fused_fp8_prepare_and_store(x, q_lora, positions, forward_batch, layer_id, **options)
-        pool = get_token_to_kv_pool()
+        # A prefill graph passes the number of its rows that are real.
+        real = slice(options.get("num_tokens"))
+        in_decode_graph = get_is_capture_mode() and is_decode_phase(forward_batch.forward_mode)
         q_codes, weights = self.prepare_index(
-            *self._project(x, q_lora),
-            positions.long(),
+            *(part[real] for part in self._project(x, q_lora, side_by_side=in_decode_graph)),
+            positions[real].long(),
             self.rotary_emb.cos_sin_cache,
-            pool.get_index_k_with_scale_buffer(layer_id=layer_id).view(-1, pool.index_page_size, 1, token_bytes("fp8")),
-            forward_batch.out_cache_loc.long(),
+            pages_to_write(get_token_to_kv_pool(), layer_id),
+            forward_batch.out_cache_loc[real].long(),
         )
         return q_codes, weights.unsqueeze(-1)
 
-    def _project(self, x: torch.Tensor, q_lora: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Queries, normalized keys and head gates. In a graph they run side by side."""
-        if self.alt_stream is None or not get_is_capture_mode() or len(x) > DUAL_STREAM_TOKEN_THRESHOLD:
+    def _project(self, x: torch.Tensor, q_lora: torch.Tensor, *, side_by_side: bool) -> tuple[torch.Tensor, ...]:
+        """Queries, normalized keys and head gates."""
+        if not side_by_side or self.alt_stream is None or len(x) > DUAL_STREAM_TOKEN_THRESHOLD:
             return self._queries(q_lora), self._keys(x), self._project_head_gates(x)
         main_stream, (key_stream, gate_stream) = torch.cuda.current_stream(), side_streams()
         key_stream.wait_stream(main_stream)

@@ -9,7 +9,7 @@ import dsa_plugin
 from dsa_plugin.config import DSAConfig
 from dsa_plugin.formats.kv_cache import LATENT_DIM, ROPE_DIM
 from dsa_plugin.prologue.interface import PrologueProblem
-from dsa_plugin.prologue.op import choose_backend
+from dsa_plugin.prologue.op import choose_backend, store_index_keys
 from dsa_sglang import allow_list, compat, gpu
 from dsa_sglang.indexer import side_streams
 from dsa_sglang.takeover import Stock, Takeover
@@ -21,10 +21,11 @@ _RESERVED_KV_SLOTS = 1
 def choose(config: DSAConfig, backend: Any, runner: Any) -> tuple[str | Stock, str | Stock, str | Stock]:
     """The index writer, the KV writer and the projections."""
     if reason := _why_none(config):
-        return Stock(reason), Stock(reason), Stock(reason)
+        return _without_index_writer(config, reason), Stock(reason), Stock(reason)
     writer = choose_backend("auto", PrologueProblem(torch.device(runner.device))).NAME
+    reason = allow_list.why_not_index_writer(config, runner)
     return (
-        _unless(allow_list.why_not_index_writer(config, runner), writer),
+        _without_index_writer(config, reason) if reason else writer,
         _unless(allow_list.why_not_kv_writer(backend), writer),
         _unless(allow_list.why_not_overlap(runner), "overlapped"),
     )
@@ -35,7 +36,9 @@ def install(takeover: Takeover, runner: Any, use_pdl: bool) -> None:
     device = torch.device(runner.device)
     if isinstance(takeover.index_writer, str):
         for indexer in allow_list.indexers(runner):
-            _install_index_writer(indexer, device, backend=takeover.index_writer, use_pdl=use_pdl)
+            _install_index_writer(
+                indexer, device, index_format=takeover.index_format, backend=takeover.index_writer, use_pdl=use_pdl
+            )
     if isinstance(takeover.kv_writer, str):
         _install_kv_writer(runner.token_to_kv_pool, device, backend=takeover.kv_writer, use_pdl=use_pdl)
     if isinstance(takeover.projections, str):
@@ -57,6 +60,10 @@ def _why_none(config: DSAConfig) -> str | None:
     return compat.why_no_prologue()
 
 
+def _without_index_writer(config: DSAConfig, reason: str) -> Stock:
+    return Stock(reason + (", so torch quantizes" if config.index_format == "split8" else ""))
+
+
 def _unless(reason: str | None, choice: str) -> str | Stock:
     return Stock(reason) if reason else choice
 
@@ -69,6 +76,9 @@ def _install_index_writer(indexer: Any, device: torch.device, **options: Any) ->
     skipped = torch.full((1,), -1, device=device)
     cache = dsa_plugin.new_index_cache(1, allow_list.PAGE_SIZE, device)
     indexer.prepare_index(q, q[:, 0], q[..., 0].float(), skipped, indexer.rotary_emb.cos_sin_cache, cache, skipped)
+    if options["index_format"] == "split8":
+        indexer.store_keys = functools.partial(store_index_keys, **options)
+        indexer.store_keys(cache, skipped, q[:, 0])
 
 
 def _install_kv_writer(pool: Any, device: torch.device, **options: Any) -> None:

@@ -35,7 +35,8 @@ def require_a_path(checkpoint: Any, fp8_kv: bool, index_format: str, plugin_atte
     # Triton has no e4m3 type before 8.9.
     if found < (8, 9) and fp8_kv:
         gaps += ["its FP8 KV writer does not compile (use --kv-cache-dtype bfloat16)"]
-    if found < (8, 9) and (index_format != "fp8" or not _has_fused_indexer(checkpoint)):
+    unfused_e4m3_queries = index_format == "mxfp4" or (index_format == "fp8" and not _has_fused_indexer(checkpoint))
+    if found < (8, 9) and unfused_e4m3_queries:
         gaps += ["the unfused indexer's query quantizer does not compile (it needs a GPU of 8.9 or later)"]
     if gaps:
         raise SystemExit(

@@ -12,8 +12,11 @@ from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.rotary_embedding import RotaryEmbedding
 from sglang.srt.mem_cache.kv_cache_configurator import calculate_mla_kv_cache_dim
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, ReqToTokenPool
+from sglang.srt.plugins.hook_registry import HookRegistry, _propagate_patch
 from sglang.srt.speculative.draft_utils import DraftBackendFactory
 
+from dsa_sglang import compat, index_formats
+from dsa_sglang.flags import read_config
 from e2e.server import mtp_flags
 from e2e.stand_in import DEEPSEEK_V32
 
@@ -23,8 +26,9 @@ REQUESTS = 8
 TOP_K = 128
 FP8 = "--kv-cache-dtype fp8_e4m3"
 MXFP4 = "--dsa-plugin-index-format mxfp4"
+SPLIT8 = "--dsa-plugin-index-format split8"
 VERSION = os.environ["SGLANG_VERSION_UNDER_TEST"]
-INDEX_FORMAT_FLAGS = [""] if VERSION == "0.5.23" else ["", MXFP4]
+INDEX_FORMAT_FLAGS = [""] if VERSION == "0.5.23" else ["", MXFP4, SPLIT8]
 
 
 def mtp(steps):
@@ -40,7 +44,20 @@ def parse(folder, flags="", model=DEEPSEEK_V32, **checkpoint):
     return server_args.prepare_server_args(f"--model-path {folder} --device cuda --skip-tokenizer-init {flags}".split())
 
 
+def _remove_format_hooks():
+    """They last as long as a scheduler's process, and each rank stands for a new one."""
+    index_formats.install.cache_clear()
+    for name in HookRegistry._patched & {compat.INDEXER_CLASS, compat.ATTACH_STORAGE}:
+        owner, _, attribute = name.rpartition(".")
+        hooked = pkgutil.resolve_name(name)
+        setattr(pkgutil.resolve_name(owner), attribute, hooked.__wrapped__)
+        _propagate_patch(hooked, hooked.__wrapped__, None)
+        HookRegistry._patched.remove(name)
+        del HookRegistry._hooks[name]
+
+
 def publish(arguments):
+    _remove_format_hooks()
     ranks = runtime_context.SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0)
     runtime_context.publish(arguments, role="scheduler", ranks=ranks)
 
@@ -65,7 +82,7 @@ class Rank:
         self.page_size = runtime_context.get_schedule().page_size
         arguments = self.server_args.resolved_dict()
         self.kv_cache_dtype = torch.float8_e4m3fn if arguments["kv_cache_dtype"] == "fp8_e4m3" else self.dtype
-        self.index_format = "mxfp4" if arguments.get("enable_fp4_indexer") else "fp8"
+        self.index_format = read_config().index_format
         self.req_to_token_pool = ReqToTokenPool(REQUESTS, CONTEXT, "cpu", False)
         self.token_to_kv_pool = self._new_pool()
         self.model = torch.nn.ModuleDict({"self_attn": torch.nn.ModuleDict({"indexer": self._new_indexer()})})
@@ -75,6 +92,7 @@ class Rank:
         return self.model.self_attn.indexer
 
     def _new_pool(self):
+        fp4 = self.server_args.resolved_dict().get("enable_fp4_indexer")
         return DSATokenToKVPool(
             size=(REQUESTS + 1) * CONTEXT,
             page_size=PAGE,
@@ -86,7 +104,7 @@ class Rank:
             layer_num=1,
             device="cpu",
             enable_memory_saver=False,
-            **({"use_fp4_indexer": True} if self.index_format == "mxfp4" else {}),
+            **({"use_fp4_indexer": True} if fp4 else {}),
         )
 
     def target_backend(self):

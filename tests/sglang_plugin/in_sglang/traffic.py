@@ -14,6 +14,7 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMo
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
 import dsa_plugin
+from dsa_plugin.formats.fp8 import E4M3
 from dsa_plugin.formats.index_cache import token_bytes
 from dsa_plugin.formats.kv_cache import read_kv
 from dsa_plugin.formats.mxfp4 import MAGNITUDES
@@ -35,9 +36,13 @@ def replay(backend, batch):
 def _exact_keys(index_format):
     """The format holds these keys exactly, so the expected picks need no tolerance."""
     if index_format == "fp8":
-        keys = (32 * torch.randn(REQUESTS, CONTEXT, 128)).to(torch.float8_e4m3fn).float()
+        keys = (32 * torch.randn(REQUESTS, CONTEXT, 128)).to(E4M3).float()
         keys[..., 0] = 448
         return keys
+    if index_format == "split8":
+        codes = torch.randint(-127, 128, (REQUESTS, CONTEXT, 128))
+        codes[..., 0] = 127
+        return codes * 2.0 ** torch.randint(-8, -4, (REQUESTS, CONTEXT, 1))
     shape = REQUESTS, CONTEXT, 4, 32
     blocks = torch.tensor(MAGNITUDES)[torch.randint(8, shape)] * torch.randn(shape).sign()
     blocks[..., 0] = MAGNITUDES[-1]
@@ -78,7 +83,8 @@ class Step:
 
         rows = sum(counts) + padded_rows
         checkpoint = self.rank.model_config.hf_config
-        self.index_q = torch.randn(rows, checkpoint.index_n_heads, 128).to(torch.float8_e4m3fn)
+        queries = torch.randn(rows, checkpoint.index_n_heads, 128)
+        self.index_q = (16 * queries).to(torch.int8) if self.rank.index_format == "split8" else queries.to(E4M3)
         self.weights = torch.randn(rows, checkpoint.index_n_heads, 1)
         # Strided as the model leaves them: the absorbed part comes from a batched product over the heads.
         self.q_latent = torch.randn(checkpoint.num_attention_heads, rows, 512).bfloat16().transpose(0, 1)
