@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from server_probe import COMPARED_TOKENS, CONTEXT
 
+from dsa_plugin.formats.split8 import ONE_PASS_LENGTH
 from e2e.server import Server, mtp_flags
 from e2e.stand_in import VOCABULARY, random_prompt
 
@@ -39,6 +40,8 @@ NEW_TOKENS = [72, 96, 80, 88, 104]
 FIRST_TURN, SECOND_TURN = PROMPTS[2], random_prompt(128, seed=0)
 # Decoding these takes the context across the top-k size.
 GROWING_PROMPT, GROWTH = random_prompt(2000, seed=2000), 200
+# Decoding these takes a row of split8 keys from one pass to two.
+LONG_PROMPT, LONG_GROWTH = random_prompt(ONE_PASS_LENGTH - 4, seed=1), 48
 PROBED_TOKENS = list(range(0, VOCABULARY, 64))
 _LOGPROBS = {"return_logprob": True, "token_ids_logprob": PROBED_TOKENS}
 
@@ -63,7 +66,7 @@ class Run:
 
     @property
     def baseline(self):
-        """Stock cannot read MXFP4 keys, and would decode bf16 KV with FlashAttention 3, which these tests lack."""
+        """Stock reads only FP8 keys, and would decode bf16 KV with FlashAttention 3, which these tests lack."""
         stock_serves = self.kv == "fp8_e4m3" and self.index_format == "fp8"
         return replace(self, kernels="stock" if stock_serves else "reference", graphs=True)
 
@@ -81,10 +84,16 @@ class Run:
         return self.graphs and self.kernels in ("plugin", "cute_logits")
 
     @property
+    def decodes_a_long_row(self):
+        return self.index_format == "split8" and not self.steps
+
+    @property
     def flags(self):
         flags = [_FLAGS, KERNEL_FLAGS[self.kernels], f"--kv-cache-dtype {self.kv}", *mtp_flags(self.steps)]
         if self.index_format != "fp8":
             flags += [f"--dsa-plugin-index-format {self.index_format}"]
+        if self.decodes_a_long_row:
+            flags += [f"--context-length {ONE_PASS_LENGTH + 2048} --max-total-tokens {ONE_PASS_LENGTH + 2 * CONTEXT}"]
         if not self.graphs:
             flags += ["--disable-decode-cuda-graph"]
         if self.kernels == "reference":  # Its attention is too slow for whole prompts.
@@ -105,6 +114,7 @@ class Outcome:
     listening_on: set[str]
     tokens: list[list[int]]
     logprobs: list[torch.Tensor]  # For each request, `[new tokens, probed tokens]`.
+    long_row_logprobs: list[torch.Tensor]  # Likewise, if the run `decodes_a_long_row`.
     accepted_drafts: list[list[int] | None]  # For each request, how many rounds accepted 0, 1, ... drafts.
     draft_outputs: torch.Tensor
     first_layer_caches: list[torch.Tensor]
@@ -136,6 +146,7 @@ def serve(run, folder):
     with Server(folder / run.model, folder / f"{run}.log", run.flags, variables) as server:
         server.wait_until_ready()
         replies = server.generate(PROMPTS, NEW_TOKENS, **_LOGPROBS)
+        long_rows = server.generate([LONG_PROMPT], [LONG_GROWTH], **_LOGPROBS) if run.decodes_a_long_row else []
         details = [reply["meta_info"] for reply in replies]
         draft_outputs = _flush(server, probe_file)["drafts"]
         caches = first_layer_caches(server, probe_file) if run.graphs else []
@@ -153,6 +164,7 @@ def serve(run, folder):
             listening_on=_listening_addresses(server.process.pid),
             tokens=[reply["output_ids"] for reply in replies],
             logprobs=[_values(detail["output_token_ids_logprobs"]) for detail in details],
+            long_row_logprobs=[_values(reply["meta_info"]["output_token_ids_logprobs"]) for reply in long_rows],
             accepted_drafts=[detail.get("spec_correct_drafts_histogram") for detail in details],
             draft_outputs=draft_outputs,
             first_layer_caches=caches,
