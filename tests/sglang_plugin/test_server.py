@@ -9,8 +9,9 @@ from dataclasses import replace
 import pytest
 import torch
 from server_probe import DRAFT_PHASES
-from server_runs import FIRST_TURN, GROWTH, NEW_TOKENS, PROMPTS, Run, install_probe, serve
+from server_runs import FIRST_TURN, GROWTH, LONG_GROWTH, NEW_TOKENS, PROMPTS, Run, install_probe, serve
 
+from dsa_plugin.formats.index_cache import token_bytes
 from e2e.stand_in import STAND_INS, continuation, misleads_draft
 
 pytestmark = [
@@ -38,12 +39,13 @@ PLUGIN_RUNS = [
 ]
 GRAPH_RUNS = [run for run in PLUGIN_RUNS if run.graphs]
 MTP_RUNS = [run for run in PLUGIN_RUNS if run.steps]
-MXFP4_RUNS = [
-    Run("deepseek", "plugin", index_format="mxfp4"),
-    Run("glm", "plugin", steps=3, index_format="mxfp4"),
-    Run("glm", "triton", steps=3, index_format="mxfp4"),
+FORMAT_RUNS = [
+    replace(run, index_format=index_format)
+    for index_format in ("mxfp4", "split8")
+    for run in (Run("deepseek", "plugin"), Run("glm", "plugin", steps=3), Run("glm", "triton", steps=3))
 ]
-OPT_IN_RUNS = [*MXFP4_RUNS, Run("deepseek", "triton", steps=5), Run("glm", "triton", steps=5, kv="bfloat16")]
+SPLIT8_RUNS = [run for run in FORMAT_RUNS if run.index_format == "split8"]
+OPT_IN_RUNS = [*FORMAT_RUNS, Run("deepseek", "triton", steps=5), Run("glm", "triton", steps=5, kv="bfloat16")]
 WRONG_RUNS = [Run("deepseek", "wrong_picks", steps=5), Run("glm", "wrong_picks", steps=3)]
 SHADOW_RUN = Run("glm", "shadow", steps=3, graphs=False)
 STOCK_MTP_RUNS = [run.baseline for run in WRONG_RUNS]
@@ -60,7 +62,8 @@ STOCK_PREFILL_KERNELS = {
     "attention": r"flash_fwd|sparse_attn_fwd",
 }
 OUR_WRITERS = {"index": "dsa_prepare_index", "KV": "dsa_store_fp8_kv"}
-STOCK_WRITERS = {"index": "fast_hadamard|fused_store_indexer|_act_quant", "KV": "_quantize_k_cache"}
+STOCK_FP8_QUANTIZERS = "fused_store_indexer|_act_quant"
+STOCK_WRITERS = {"index": f"fast_hadamard|{STOCK_FP8_QUANTIZERS}", "KV": "_quantize_k_cache"}
 
 
 def each(runs):
@@ -157,18 +160,35 @@ def test_opt_in_kernels_pass_their_check_and_run_in_the_graphs(outcome_of, run):
     backend = "triton" if run.kernels == "triton" else "cute_dsl"
     (line,) = re.findall(r"dsa-plugin: .*", outcome_of(run).log)
     assert f"logits={backend}, top-k={backend}, attention={backend};" in line
-    keys = "; index format=mxfp4" if run in MXFP4_RUNS else ""
+    keys = f"; index format={run.index_format}" if run in FORMAT_RUNS else ""
     assert line.endswith(f"prefill: logits={backend}, top-k={backend}, attention={backend}{keys}")
     kernels = [name for replay in outcome_of(run).graph_kernels for name in replay]
     assert (stages_in(kernels, OUR_KERNELS), stages_in(kernels, STOCK_KERNELS)) == (set(OUR_KERNELS), set())
 
 
-@each(MXFP4_RUNS)
-def test_mxfp4_keys_take_68_bytes(outcome_of, run):
+@each(FORMAT_RUNS)
+def test_opt_in_keys_hold_the_references_bytes(outcome_of, run):
+    """The reference's split8 keys go through stock's RoPE and Hadamard kernels, and are quantized in torch."""
     index, baseline = (outcome_of(server).first_layer_caches[0] for server in (run, run.baseline))
-    assert index.shape[1] == 64 * 68
+    assert index.shape[1] == 64 * token_bytes(run.index_format)
     assert index.any(1).all()
     assert torch.equal(index, baseline)
+
+
+@each(SPLIT8_RUNS)
+def test_split8_takes_the_index_writer_in_decode_and_in_prefill(outcome_of, run):
+    in_graphs = [name for replay in outcome_of(run).graph_kernels for name in replay]
+    for kernels in (in_graphs, outcome_of(run).kernels_outside_graphs):
+        assert stages_in(kernels, {"ours": OUR_WRITERS["index"], "FP8": STOCK_FP8_QUANTIZERS}) == {"ours"}
+
+
+@each([run for run in SPLIT8_RUNS if run.decodes_a_long_row])
+def test_a_row_that_takes_two_passes_agrees(outcome_of, run):
+    (ours,), (theirs,) = (outcome_of(server).long_row_logprobs for server in (run, run.baseline))
+    difference = rms(ours - theirs)
+    print(f"{run} long row: {difference:.3f}")
+    assert len(ours) == LONG_GROWTH
+    assert difference < LOGPROB_TOLERANCE
 
 
 @each(PLUGIN_RUNS + OPT_IN_RUNS)
