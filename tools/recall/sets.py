@@ -48,6 +48,21 @@ def near_duplicates(tokens: int, queries: int, originals: int = 16, noise: float
     return inputs
 
 
+def uneven_norms(tokens: int, queries: int) -> Inputs:
+    """Log-normal key lengths, so the picks have larger scales, and larger errors, than most keys."""
+    inputs = gaussian(tokens, queries)
+    inputs.keys.mul_(torch.randn(tokens, 1).mul(0.5).exp())
+    return inputs
+
+
+def alike_heads(tokens: int, queries: int) -> Inputs:
+    """Heads share a direction and have positive weights, so a key's error adds up over them."""
+    inputs = gaussian(tokens, queries)
+    inputs.q.add_(2 * torch.randn(queries, 1, INDEX_DIM))
+    inputs.weights.abs_()
+    return inputs
+
+
 def needle(tokens: int, queries: int) -> Inputs:
     """For each query, one key of ordinary length at a cosine of about 0.8 to its heaviest head."""
     keys, q, weights, _ = gaussian(tokens, queries)
@@ -65,6 +80,10 @@ SYNTHETIC_SETS: dict[str, Callable[[int], Inputs]] = {
     "strong-mean": partial(uneven, 1 << 17, mean=4.0),
     "outliers": partial(outliers, 1 << 17),
     "near-duplicates": partial(near_duplicates, 1 << 17),
+    "uneven-norms": partial(uneven_norms, 1 << 17),
+    "alike-heads": partial(alike_heads, 1 << 17),
     "needle": partial(needle, 1 << 17),
     "gaussian-1m": partial(gaussian, 1 << 20),
+    "outliers-1m": partial(outliers, 1 << 20),
+    "near-duplicates-1m": partial(near_duplicates, 1 << 20),
 }
