@@ -36,8 +36,8 @@ class Region:
 class SharedMemory:
     """Lays regions out in the order of asking, from a base that is aligned to 1024 bytes."""
 
-    def __init__(self) -> None:
-        self.size = 0
+    def __init__(self, taken: int = 0) -> None:
+        self.size = taken
 
     def take(self, items: int, item_bytes: int = 4, align: int = 16) -> Region:
         offset = -(-self.size // align) * align
@@ -54,11 +54,10 @@ def load_vector(kind: type, at: Any, words: int = 4, space: str | None = None) -
     return asm(f"ld.{_access(at, words, space)} {vector(0, words)}, [${words}];", [kind] * words, at)
 
 
-def load_vector_if(condition: Any, kind: type, at: Any, words: int) -> list[Any]:
-    """Zeros where the condition fails."""
-    zeros = "".join(f"mov.b32 ${i}, 0; " for i in range(words))
+def load_vector_if(condition: Any, kind: type, at: Any, words: int, otherwise: int = 0) -> list[Any]:
+    fill = "".join(f"mov.b32 ${i}, {otherwise:#x}; " for i in range(words))
     guarded = f"@p ld.{_access(at, words)} {vector(0, words)}, [${words + 1}];"
-    return asm(f"{{.reg .pred p; setp.ne.b32 p, ${words}, 0; {zeros}{guarded}}}", [kind] * words, Int32(condition), at)
+    return asm(f"{{.reg .pred p; setp.ne.b32 p, ${words}, 0; {fill}{guarded}}}", [kind] * words, Int32(condition), at)
 
 
 def load(kind: type, at: Any) -> Any:
@@ -74,8 +73,16 @@ def store_if(condition: Any, at: Any, *words: Any) -> None:
     asm(text, [], Int32(condition), at, *words)
 
 
+def load_s8(at: Int64) -> Int32:
+    return asm("ld.global.s8 $0, [$1];", [Int32], at)[0]
+
+
 def load_u16(at: Int32) -> Int32:
     return asm("ld.shared.u16 $0, [$1];", [Int32], at)[0]
+
+
+def store_u8(at: Int32, word: Int32) -> None:
+    asm("st.shared.u8 [$0], $1;", [], at, word)
 
 
 def store_u16(at: Any, word: Int32) -> None:
@@ -105,8 +112,10 @@ def load_matrices(at: Int32, transposed: bool = False) -> list[Int32]:
     )
 
 
-def store_matrices_transposed(at: Int32, first: Int32, second: Int32) -> None:
-    asm("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [$0], {$1, $2};", [], at, first, second)
+def store_matrices(at: Int32, words: list[Int32], transposed: bool = False) -> None:
+    """The reverse of `load_matrices`, with a matrix for each word."""
+    shape = f"m8n8.x{len(words)}{'.trans' * transposed}"
+    asm(f"stmatrix.sync.aligned.{shape}.shared.b16 [$0], {vector(1, len(words))};", [], at, *words)
 
 
 def bulk_copy(target: Int32, source: Int64, size: Any, barrier: Int32, policy: Any) -> None:
@@ -117,6 +126,17 @@ def bulk_copy(target: Int32, source: Int64, size: Any, barrier: Int32, policy: A
 
 def async_copy_word(target: Int32, source: Int64) -> None:
     asm("cp.async.ca.shared.global [$0], [$1], 4;", [], target, source)
+
+
+def async_copy_vector(target: Int32, source: Int64, exists: Any, policy: Int64) -> None:
+    """16 bytes, which are zeros unless the source `exists`."""
+    copy = "cp.async.cg.shared.global.L2::cache_hint.L2::128B [$0], [$1], 16, p, $3;"
+    asm(f"{{.reg .pred p; setp.eq.b32 p, $2, 0; {copy}}}", [], target, source, Int32(exists), policy)
+
+
+def count_async_copies(barrier: Int32) -> None:
+    """Holds the barrier's phase open until this thread's copies so far have landed."""
+    asm("cp.async.mbarrier.arrive.shared.b64 [$0];", [], barrier)
 
 
 def await_async_copies() -> None:

@@ -3,6 +3,7 @@
 Plain functions in the kernels run while tracing, so their Python loops unroll and their lists are registers.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,6 +53,11 @@ def tree(combine: Callable[[Any, Any], Any], values: Sequence[Any]) -> Any:
     return values[0] if len(values) == 1 else combine(tree(combine, values[::2]), tree(combine, values[1::2]))
 
 
+def chain(combine: Callable[[Any, Any], Any], values: Sequence[Any]) -> Any:
+    """Like `tree`, but in four running results, so that it needs few registers."""
+    return tree(combine, [functools.reduce(combine, values[i::4]) for i in range(4)])
+
+
 def where(condition: Any, chosen: Any, other: Any) -> Any:
     chosen = _typed(chosen)
     suffix = {Float32: "f32", Int64: "b64", Int32: "b32"}[type(chosen)]
@@ -78,6 +84,10 @@ def exp2(x: Float32) -> Float32:
 
 def reciprocal(x: Float32) -> Float32:
     return compute("rcp.approx.ftz.f32 $0, $1;", Float32, x)
+
+
+def square_root(x: Float32) -> Float32:
+    return compute("sqrt.approx.ftz.f32 $0, $1;", Float32, x)
 
 
 def power_of_two(biased_exponent: Int32) -> Float32:
@@ -109,9 +119,8 @@ def widen_e4m3(word: Int32) -> list[Int32]:
 
 
 def warp_multiply(kind: str, a: Sequence[Int32], b: Sequence[Int32], sums: Sequence[Float32]) -> list[Float32]:
-    """A warp's MMA of 16 x 16 by 16 x 8, in `f16` or `bf16`. `s8` is twice as deep, and its sums are int32 bits."""
-    depth, total = (32, "s32") if kind == "s8" else (16, "f32")
-    shape = f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{kind}.{kind}.{total}"
+    """A warp's MMA of 16 x 16 by 16 x 8, in `f16` or `bf16`."""
+    shape = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
     return asm(
         f"{shape} {vector(0, 4)}, {vector(4, 4)}, {vector(8, 2)}, {vector(10, 4)};", [Float32] * 4, *a, *b, *sums
     )

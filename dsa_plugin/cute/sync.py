@@ -108,6 +108,18 @@ def scatter_reduce(
     return [(first + i * step, value) for i, value in enumerate(kept)]
 
 
+def transpose_in_quad(words: Sequence[Int32]) -> list[Int32]:
+    """Among four neighbouring lanes, lane `i` gets word `i` of each."""
+    kept = list(words)
+    for distance in (1, 2):
+        upper = lane_index() & distance
+        for low in (0, 3 - distance):
+            pair = kept[low], kept[low + distance]
+            received = cute.arch.shuffle_sync_bfly(where(upper, *pair), distance)
+            kept[low], kept[low + distance] = where(upper, received, pair[0]), where(upper, pair[1], received)
+    return kept
+
+
 def warp_prefix_sum(value: Int32) -> Int32:
     """Inclusive."""
     for distance in (1, 2, 4, 8, 16):

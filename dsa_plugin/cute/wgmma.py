@@ -11,7 +11,7 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64
 
-from dsa_plugin.cute.ptx import asm, pin, shift_right, vector
+from dsa_plugin.cute.ptx import asm, compute, pin, shift_right, vector
 
 ROW_BYTES = 128
 STEP_BYTES = 32
@@ -26,6 +26,22 @@ def swizzled(row: Any, chunk: Any) -> Int32:
     return row * ROW_BYTES + ((chunk ^ (row & 7)) << 4)
 
 
+def row_of(item: int) -> int:
+    """Which of a thread's two rows an accumulator item is in."""
+    return item // 2 % 2
+
+
+def column_of(item: int) -> int:
+    """Which of a thread's columns an accumulator item is in."""
+    return 2 * (item // 4) + item % 2
+
+
+def step_offset(rows: int, step: int) -> int:
+    """Of an MMA's part of an operand whose rows go on, every 128 bytes, in a further panel."""
+    panel, column = divmod(step, STEPS_PER_ROW)
+    return panel * rows * ROW_BYTES + column * STEP_BYTES
+
+
 def descriptor(at: Int32, column_stride: int = 16) -> Int32:
     """The low word of an operand's descriptor. A transposed B has `column_stride` bytes from 64 columns to the next."""
     return shift_right(at & 0x3FFFF, 4) | column_stride >> 4 << 16
@@ -36,13 +52,22 @@ def moved(operand: Int32, offset: Any) -> Int32:
     return operand + (offset >> 4)
 
 
-def _whole(operand: Int32) -> Int64:
-    return asm(f"mov.b64 $0, {{$1, {_DESCRIPTOR_HIGH}}};", [Int64], operand, pure=True)[0]
+def _whole(operand: Int32 | Int64, high: int = _DESCRIPTOR_HIGH) -> Int64:
+    return operand if isinstance(operand, Int64) else compute(f"mov.b64 $0, {{$1, {high}}};", Int64, operand)
+
+
+def lone_step(at: Int32) -> Int64:
+    """The descriptor of an A that is only one MMA deep, and so is not swizzled."""
+    return _whole(descriptor(at, 128), 256 >> 4)
+
+
+def in_lone_step(row: Int32, chunk: Int32) -> Int32:
+    return 256 * (row >> 3) + 128 * chunk + 16 * (row & 7)
 
 
 def multiply(
     kind: str,
-    a: Sequence[Int32] | Int32,
+    a: Sequence[Int32] | Int32 | Int64,
     b: Int32,
     columns: int,
     accumulator: Sequence[Float32] | None,
@@ -65,8 +90,8 @@ def multiply(
     return asm(text, [Float32] * items, *operands, *(accumulator or []), tied=len(accumulator or []))
 
 
-def begin(fragments: Sequence[Sequence[Int32]]) -> list[list[Int32]]:
-    """Open a batch of MMAs, whose A fragments must be complete by now."""
+def begin(fragments: Sequence[Sequence[Any]]) -> list[list[Any]]:
+    """Open a batch of MMAs, whose operands in registers must be complete by now."""
     pinned = [pin(fragment) for fragment in fragments]
     asm("wgmma.fence.sync.aligned;", [])
     return pinned

@@ -49,12 +49,13 @@ def run(
     (batch, heads, _), lengths, sms = out.shape, as_matrix(context_lens), sm_count(q.device)
     block_heads = block_head_counts(heads)[-1]
     groups = -(-heads // block_heads)
-    splits = _split_count(batch, max(1, sms // groups))
+    per_wave = max(1, sms // groups)
+    splits = _split_count(batch, per_wave)
     firsts, owners = lengths.new_empty(batch + 1), lengths.new_empty(splits)
     partials = q.new_empty(splits, groups * block_heads, RECORD_BYTES, dtype=torch.uint8)
 
     split, attend, *merges = _launchers(kv_format_of(kv_cache.dtype), block_heads)
-    split(lengths, firsts, owners, next_n, block_table.shape[1] * kv_cache.shape[1], use_pdl)
+    split(lengths, firsts, owners, next_n, block_table.shape[1] * kv_cache.shape[1], per_wave, use_pdl)
     attend(q, kv_cache, lengths, block_table, firsts, owners, partials, out, softmax_scale, next_n, use_pdl)
     teams = merge_teams(splits // batch)
     merges[MERGE_TEAMS.index(teams)](partials, firsts, out, merge_blocks_per_sm(batch * heads * teams, sms), use_pdl)

@@ -26,12 +26,15 @@ u32 *load_matrices(u32 address, int count, bool transposed) {
   return results;
 }
 
-void store_matrices_transposed(u32 address, int count, const u32 *words) {
+void store_matrices(u32 address, int count, const u32 *words, bool transposed) {
   Lanes *lanes = exchange(words, count, ALL_LANES);
-  int matrix = self->laneid / 8, column = self->laneid % 8;
+  int matrix = self->laneid / 8, row = self->laneid % 8;
   if (matrix >= count) return;
   u16 *target = in_shared(address, 16);
-  for (int row = 0; row < 8; row++) target[row] = (*lanes)[4 * row + column / 2][matrix] >> 16 * (column % 2);
+  for (int column = 0; column < 8; column++) {
+    int item = transposed ? 8 * column + row : 8 * row + column;
+    target[column] = (*lanes)[item / 2][matrix] >> 16 * (item % 2);
+  }
 }
 
 // A row of A or a column of B is 32 bytes, in any format.
@@ -82,14 +85,15 @@ u32 *multiply_warp(Format format, const u32 *a, const u32 *b, u32 *sums) {
   return sums;
 }
 
-static void *swizzled_chunk(u32 address) {
-  return in_shared(self->cluster_ctarank * BLOCK_WINDOW + (address ^ (address >> 7 & 7) << 4), 16);
-}
+static void *own_chunk(u32 address) { return in_shared(self->cluster_ctarank * BLOCK_WINDOW + address, 16); }
+static void *swizzled_chunk(u32 address) { return own_chunk(address ^ (address >> 7 & 7) << 4); }
 
 // A chunk of one of an operand's rows. `block` counts the runs of 64 columns in a transposed operand.
 static void *operand_chunk(u64 descriptor, int row, int chunk, int block) {
-  require(descriptor >> 46 == 1 << 16, "only wgmma under the 128-byte swizzle is modelled");
   u32 start = descriptor & 0x3FFF, block_stride = descriptor >> 16 & 0x3FFF, group_stride = descriptor >> 32 & 0x3FFF;
+  if (descriptor >> 46 == 0 && chunk < 2)
+    return own_chunk((start + chunk * block_stride + row / 8 * group_stride + row % 8) << 4);
+  require(descriptor >> 46 == 1 << 16, "only the 128-byte swizzle, and none, are modelled");
   return swizzled_chunk((start + block * block_stride + row / 8 * group_stride + row % 8 * 8 + chunk) << 4);
 }
 

@@ -51,6 +51,7 @@ ARITHMETIC = {
     r"dp4a\.u32\.u32": "dot_bytes({1}, {2}) + {3}",
     r"(?P<op>add|sub|mul|div)(\.rn)?\.f32": "float_bits(op_{op}({1}, {2}))",
     r"(?P<op>min|max)\.f32": "float_bits(op_f{op}({1}, {2}))",
+    r"cvt\.rmi\.f32\.f32": "float_bits(floorf({1}))",
     r"abs\.f32": "{1:u32} & 0x7FFFFFFF",
     r"neg\.f32": "{1:u32} ^ 0x80000000",
     r"fma\.rn\.f32": "float_bits(fmaf({1}, {2}, {3}))",
@@ -94,7 +95,6 @@ READS = {
     r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(?P<kind>b?f16)\.(?P=kind)\.f32": (
         "multiply_warp({kind}, {1:u32[]}, {2:u32[]}, {3:u32[]})"
     ),
-    r"mma\.sync\.aligned\.m16n8k32\.row\.col\.s32\.s8\.s8\.s32": "multiply_warp(int8, {1:u32[]}, {2:u32[]}, {3:u32[]})",
     rf"{_WGMMA}k32\.s32\.s8\.s8": _PRODUCT.replace("{kind}", "int8") % ("{1:u32[]}", "false"),
     rf"{_WGMMA}k32\.f32\.(?P<kind>e4m3)\.e4m3": f"({_UNSCALED}, {_PRODUCT})" % ("{1:u32[]}", "false"),
     rf"{_WGMMA}k16\.f32\.(?P<kind>b?f16)\.(?P=kind)": {
@@ -108,7 +108,8 @@ EFFECTS = {
     r"bra(\.uni)?": "count_branch(); goto {0:label}",
     r"ret|exit": "return",
     rf"st{_ACCESS}\.[usbf](?P<width>\d+)": "STORE(in_{space}, {0}, {1:u{width}[]})",
-    rf"stmatrix{_MATRICES}\.trans\.shared\.b16": "store_matrices_transposed({0}, {count}, {1:u32[]})",
+    rf"stmatrix{_MATRICES}\.trans\.shared\.b16": "store_matrices({0}, {count}, {1:u32[]}, true)",
+    rf"stmatrix{_MATRICES}\.shared\.b16": "store_matrices({0}, {count}, {1:u32[]}, false)",
     r"red\.(?P<space>shared|global)\.(?P<op>add|min|max|and|or|xor)\.[usb]32": (
         "{type} *word = in_{space}({0}, 4); *word = op_{op}(*word, {1})"
     ),
@@ -124,7 +125,9 @@ EFFECTS = {
         "start_bulk_copy({0}, {1}, {2}, {3})"
     ),
     r"cp\.async\.bulk\.prefetch\.L2\.global": "in_global_vectors({0}, {1})",
-    r"cp\.async\.c[ag]\.shared\.global": {3: "start_own_copy({0}, {1}, {2})"},
+    r"cp\.async\.c[ag]\.shared\.global": {3: "start_own_copy({0}, {1}, {2}, false)"},
+    r"cp\.async\.cg\.shared\.global\.L2::cache_hint\.L2::128B": {5: "start_own_copy({0}, {1}, {2}, {3:pred})"},
+    rf"cp\.async\.mbarrier\.arrive{_MBARRIER}": "count_own_copies({0})",
     r"cp\.async\.wait_all": "finish_own_copies()",
     r"(wgmma\.(fence|commit_group|wait_group)|setmaxnreg\.(inc|dec))\.sync\.aligned(\.u32)?": "sync_warp(ALL_LANES)",
     r"(fence|griddepcontrol)\..*": "",

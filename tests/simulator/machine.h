@@ -65,7 +65,7 @@ extern int storage_count;
 void *in_global(u64 address, u32 size), *in_global_vectors(u64 address, u32 size);
 void *in_shared(u32 address, u32 size), *in_cluster(u32 address, u32 size);
 void start_bulk_copy(u32 target, u64 source, u32 size, u32 mbarrier), land_some_bulk_copies(void);
-void start_own_copy(u32 target, u64 source, u32 size), finish_own_copies(void);
+void start_own_copy(u32 target, u64 source, u32 size, bool zeros), count_own_copies(u32 mbarrier), finish_own_copies(void);
 #define in_param(address, size) (address)
 #define STORE(in_space, address, items) memcpy(in_space(address, sizeof items), items, sizeof items)
 
@@ -84,7 +84,7 @@ typedef enum { shuffle_up, shuffle_down, shuffle_bfly, shuffle_idx } Shuffle;
 u32 *shuffle(Shuffle mode, u32 value, u32 distance, u32 limits, u32 mask);
 u32 ballot(bool vote, u32 mask);
 u32 *load_matrices(u32 address, int count, bool transposed);
-void store_matrices_transposed(u32 address, int count, const u32 *words);
+void store_matrices(u32 address, int count, const u32 *words, bool transposed);
 u32 *multiply_warp(Format format, const u32 *a, const u32 *b, u32 *sums);
 u32 *multiply_warpgroup(Format format, int columns, bool adds, u32 *sums, const u32 *a, u64 b, bool transposed);
 u32 *shared_fragment(u64 descriptor, bool transposed);

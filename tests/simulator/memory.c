@@ -57,8 +57,17 @@ void land_some_bulk_copies(void) {
     else list = &(*list)->next;
 }
 
-void start_own_copy(u32 target, u64 source, u32 size) {
-  enqueue(&self->copies, in_shared(target, size), in_global(source, size), size, NULL);
+void start_own_copy(u32 target, u64 source, u32 size, bool zeros) {
+  static u8 nothing[16];
+  enqueue(&self->copies, in_shared(target, size), zeros ? nothing : in_global(source, size), size, NULL);
+}
+
+// From here on they are bulk copies whose bytes the barrier expects.
+void count_own_copies(u32 mbarrier) {
+  for (Copy *copy; (copy = self->copies); cluster.bulk_copies = copy) {
+    self->copies = copy->next, copy->next = cluster.bulk_copies;
+    copy->barrier = mbarrier_at(mbarrier), copy->barrier->bytes += copy->size;
+  }
 }
 
 void finish_own_copies(void) {

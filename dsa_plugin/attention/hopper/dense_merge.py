@@ -9,7 +9,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 from dsa_plugin.attention.hopper import SPLITS_PER_THREAD
 from dsa_plugin.attention.hopper.block import NO_PEAK
 from dsa_plugin.attention.hopper.merge import Mean, Merger, Share
-from dsa_plugin.attention.hopper.values import inverse_or_zero
+from dsa_plugin.attention.hopper.outputs import inverse_or_zero
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.compiler import fake_tensor
 from dsa_plugin.cute.memory import address

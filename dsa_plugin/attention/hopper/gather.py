@@ -1,4 +1,4 @@
-"""The gathering warpgroup: one bulk copy for each picked token."""
+"""Brings tiles into the ring. A missing token becomes zeros, since a weight of zero would not cancel a stale NaN."""
 
 from typing import Protocol, runtime_checkable
 
@@ -7,8 +7,8 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
 
 from dsa_plugin.attention.hopper import TILE
-from dsa_plugin.attention.hopper.block import Barrier, Work
-from dsa_plugin.cute import memory, ptx, sync
+from dsa_plugin.attention.hopper.block import PANEL_BYTES, Barrier, Work
+from dsa_plugin.cute import memory, ptx, sync, wgmma
 
 
 @runtime_checkable
@@ -25,6 +25,7 @@ class Source(Protocol):
 
 @cute.jit
 def gather(block: cutlass.Constexpr, work: Work, source: Source, policy: Int64) -> None:
+    """A warpgroup's role: one bulk copy for each picked token."""
     warp, lane = sync.warp_index() & 3, sync.lane_index()
     token = 16 * warp + (lane & 15)
     entry = source.entry(work.first_tile * TILE + token)
@@ -39,7 +40,7 @@ def gather(block: cutlass.Constexpr, work: Work, source: Source, policy: Int64) 
             if tile == block.stages - 1:
                 sync.sync_group(Barrier.QUERIES_HELD, 2 * sync.WARPGROUP)
         sync.await_phase(block.empty[stage], phase - 1)
-        if ~picked:  # a weight of zero would not cancel a stale NaN
+        if ~picked:
             for byte in cutlass.range(lane & 16, block.tokens.size, 32, unroll=1):
                 memory.store(target + byte, 0, 0, 0, 0)
             memory.publish_to_async_proxy()
@@ -50,3 +51,29 @@ def gather(block: cutlass.Constexpr, work: Work, source: Source, policy: Int64) 
         if picked & (lane < 16):
             memory.bulk_copy(target, source.address(position, entry), block.tokens.size, block.full[stage], policy)
         entry = upcoming
+
+
+def own_position(work: Work, tile: Int32 | int, warp: Int32) -> Int32:
+    """For `copy_panels`, in which each of the eight value warps has eight tokens."""
+    return (work.first_tile + tile) * TILE + 8 * warp + (sync.lane_index() & 7)
+
+
+@cute.jit
+def copy_panels(
+    block: cutlass.Constexpr, work: Work, tile: Int32, warp: Int32, source: Source, entry: Int32, policy: Int64
+) -> None:
+    """For a wide block. A bulk copy cannot swizzle, so eight lanes copy each token's row of a panel."""
+    if tile < work.tiles:
+        lane, position = sync.lane_index(), own_position(work, tile, warp)
+        mask, start = sync.ballot(source.has(position, entry)), source.address(position, entry)
+        stage, _ = sync.ring_place(tile, block.stages)
+        for half in cutlass.range_constexpr(2):
+            owner = 4 * half + (lane >> 3)
+            origin = cute.arch.shuffle_sync(start, owner) + Int64(16 * (lane & 7))
+            target = block.sTokens[stage] + wgmma.swizzled(8 * warp + owner, lane & 7)
+            for panel in cutlass.range_constexpr(block.tokens.size // wgmma.ROW_BYTES):
+                at = target + panel * PANEL_BYTES
+                memory.async_copy_vector(at, origin + panel * wgmma.ROW_BYTES, (mask >> owner) & 1, policy)
+        memory.store_u8(block.sPicked[stage] + warp, mask)
+        memory.count_async_copies(block.full[stage])
+        sync.arrive_for_warp(block.full[stage])

@@ -10,7 +10,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
 from dsa_plugin.attention.hopper import MAX_SPLITS, RECORD_BYTES, SPLITS_PER_THREAD
-from dsa_plugin.attention.hopper.values import inverse_or_zero, pack_outputs
+from dsa_plugin.attention.hopper.outputs import inverse_or_zero, pack_outputs
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.compiler import fake_tensor
 from dsa_plugin.cute.memory import address

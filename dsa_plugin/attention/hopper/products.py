@@ -37,11 +37,6 @@ def _place(index: int, parts: int) -> tuple[int, int]:
     return index // 2 % parts, 2 * (index // (2 * parts)) + index % 2
 
 
-def _b_offset(heads: int, step: int) -> int:
-    row, column = divmod(step, wgmma.STEPS_PER_ROW)
-    return row * heads * wgmma.ROW_BYTES + column * wgmma.STEP_BYTES
-
-
 class WarpProducts:
     """With few heads, the accumulators and B are smaller than A, so they take the ratios."""
 
@@ -116,7 +111,7 @@ class WarpgroupProducts:
         while batch := list(islice(fragments, 4)):
             for (piece, _), a in zip(batch, wgmma.begin([scale(*item) for item in batch]), strict=True):
                 sums = wgmma.multiply(
-                    piece.kind, a, wgmma.moved(queries, _b_offset(self.heads, step)), self.heads, sums
+                    piece.kind, a, wgmma.moved(queries, wgmma.step_offset(self.heads, step)), self.heads, sums
                 )
                 step += 1
             wgmma.commit()
@@ -133,7 +128,7 @@ class WarpgroupProducts:
         while batch := list(islice(fragments, 2)):
             part, first = _place(index, len(outputs))
             for step, a in enumerate(wgmma.begin([scale(first + i, a) for i, (_, a) in enumerate(batch)]), first):
-                own_b = wgmma.moved(b, _b_offset(self.heads, step))
+                own_b = wgmma.moved(b, wgmma.step_offset(self.heads, step))
                 outputs[part] = wgmma.multiply(batch[0][0].kind, a, own_b, self.heads, outputs[part])
             wgmma.commit()
             index += len(batch)

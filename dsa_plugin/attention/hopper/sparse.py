@@ -10,7 +10,8 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from dsa_plugin.attention.hopper import PREFILL_ROWS, RECORD_BYTES, TILE, roles
 from dsa_plugin.attention.hopper.block import Block, Work
-from dsa_plugin.attention.hopper.values import Outputs, write_partial, write_result
+from dsa_plugin.attention.hopper.outputs import write_partial, write_result
+from dsa_plugin.attention.hopper.values import Outputs
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.compiler import fake_tensor
 from dsa_plugin.cute.memory import address
