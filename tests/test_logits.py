@@ -28,7 +28,7 @@ def device_of(backend):
 
 
 def check(inputs, backend, schedule=None, dtype=torch.float32, rows=None):
-    logits = dsa_plugin.fp8_paged_mqa_logits(*inputs, schedule, inputs.capacity, output_dtype=dtype, backend=backend)
+    logits = inputs.logits(schedule, output_dtype=dtype, backend=backend)
     assert (logits.shape, logits.dtype) == ((len(inputs.weights), inputs.capacity), dtype)
     for row in rows or range(len(logits)):
         expected = inputs.expected_logits(row)

@@ -38,7 +38,7 @@ class Prefill:
         assert torch.equal(self.select(**options), dsa_plugin.select_tokens(*self.by_row, K, **self.options, **options))
 
 
-@pytest.mark.parametrize(("keys", "queries"), [("fp8", "fp8"), ("mxfp4", "fp8"), ("mxfp4", "mxfp4")])
+@pytest.mark.parametrize(("keys", "queries"), [("fp8", "fp8"), ("mxfp4", "fp8"), ("mxfp4", "mxfp4"), ("split8", "fp8")])
 def test_prefill_picks_what_decoding_would(target, keys, queries):
     batch = Prefill([600, 0, 55, 9], [11, 1, 0, 17], target.device, 3, index_format=keys, query_format=queries)
     batch.check(backend=target.backend)

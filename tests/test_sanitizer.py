@@ -27,6 +27,8 @@ def exercise_every_path():
         for index_format in ("fp8", "mxfp4"):
             inputs = indexer(lengths, "cuda", next_n, heads, page_size, index_format=index_format)
             dsa_plugin.select_tokens(*inputs, 2048, index_format=index_format)
+    for lengths, next_n in [([16_385, 64, 0], 1), ([40_003] * 67, 1), ([700], 4)]:
+        dsa_plugin.select_tokens(*indexer(lengths, "cuda", next_n, index_format="split8"), 2048, index_format="split8")
     Prefill([9000, 0, 55], [11, 1, 17], "cuda").select(2048)
     Prefill([70], [3], "cuda").select()
     dsa_plugin.fp8_mqa_logits(*random_windows(1000, 24, 128, "cuda"))

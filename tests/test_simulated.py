@@ -10,6 +10,7 @@ import test_dense as dense
 import test_logits as logits
 import test_mxfp4 as mxfp4
 import test_ragged as ragged
+import test_split8 as split8
 import test_topk as topk
 import test_windowed as windowed
 import torch
@@ -68,6 +69,32 @@ def test_mxfp4_scales():
         mxfp4.test_any_spread_of_a_querys_scales(TARGET, 64, 5, bits)
     mxfp4.test_the_ends_of_the_scales_range(TARGET, 0)
     mxfp4.test_a_logit_depends_on_its_own_key_and_query_alone(TARGET)
+
+
+@pytest.mark.parametrize(("heads", "next_n", "page_size"), [(32, 1, 64), (64, 5, 32)])
+def test_split8_logits(heads, next_n, page_size):
+    split8.test_logits(TARGET, heads, next_n, page_size)
+
+
+def test_split8_extremes():
+    split8.test_the_largest_dots_are_exact(TARGET)
+    split8.test_ties_go_to_the_lower_position(TARGET)
+
+
+def test_split8_long_and_short_rows():
+    split8.test_long_rows_take_two_passes_and_short_ones_one(TARGET, 16, 32, 100)
+
+
+# One block streams the row, and three hold it whole.
+@pytest.mark.parametrize("name", split8.HARD_KEYS)
+def test_split8_picks_do_not_depend_on_the_cluster(monkeypatch, name):
+    inputs = split8.split8([24_003], "cpu")
+    split8.rewrite(inputs, 0, split8.HARD_KEYS[name](24_003))
+    picks = []
+    for size in (1, 3):
+        monkeypatch.setattr(topk_kernels, "cluster_size", lambda *_, size=size: size)
+        picks.append(split8.check(inputs, "cute_dsl"))
+    assert torch.equal(*picks)
 
 
 def test_prefill_selection():
@@ -132,7 +159,7 @@ def test_selection():
     ("kv_format", "launch"),
     [
         *(("fp8", launch) for launch in [(8, 1), (16, 9), (16, 1, True), (32, 1), (64, 2)]),
-        *(("bf16", launch) for launch in [(16, 2), (64, 1)]),
+        *(("bf16", launch) for launch in [(16, 2), (32, 1), (64, 1), (64, 2)]),
     ],
     ids=str,
 )
@@ -163,16 +190,30 @@ def test_dense_attention_with_few_splits_and_with_many(hopper, sms):
     dense.test_a_length_for_each_row(TARGET, "fp8")
 
 
+def dense_splits(lengths, splits, per_wave):
+    firsts, owners = ints([0] * (len(lengths) + 1), "cpu"), ints([-1] * splits, "cpu")
+    launch = Kernel("attention.hopper.dense_splits").launch
+    launch(ints(lengths, "cpu")[:, None], firsts, owners, 1, 2**20, per_wave, True)
+    return firsts, owners
+
+
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(lengths=st.lists(st.integers(-5, 2**20 + 100), min_size=1, max_size=70), spare=st.integers(0, 140))
 def test_a_dense_batch_is_split_as_finely_as_fits(lengths, spare):
-    firsts, owners = ints([0] * (len(lengths) + 1), "cpu"), ints([-1] * (len(lengths) + spare), "cpu")
-    Kernel("attention.hopper.dense_splits").launch(ints(lengths, "cpu")[:, None], firsts, owners, 1, 2**20, True)
+    firsts, owners = dense_splits(lengths, len(lengths) + spare, len(lengths) + spare)
     tiles = -(-torch.tensor(lengths).clamp(0, 2**20) // 64)
     by_run = -(-tiles // torch.arange(1, 2**14 + 1)[:, None])
     finest = by_run[by_run.sum(1) <= len(owners)][0]
+    # Splits that would shorten the longest request by no more than they cost are left out.
+    if tiles.max() <= int((by_run.sum(1) > len(owners)).sum()) + 1 + 4:
+        finest = tiles.sign()
     assert firsts.tolist() == [0, *finest.cumsum(0).tolist()]
     assert owners[: firsts[-1]].tolist() == torch.repeat_interleave(finest).tolist()
+
+
+@pytest.mark.parametrize(("requests", "splits"), [(12, 1), (7, 2)])
+def test_a_dense_batch_that_fills_its_waves_is_not_split(requests, splits):
+    assert dense_splits([8192] * requests, 6 * -(-requests // 3), 6)[0].diff().tolist() == [splits] * requests
 
 
 @pytest.mark.parametrize(

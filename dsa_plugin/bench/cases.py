@@ -5,7 +5,7 @@ import random
 from typing import NamedTuple
 
 from dsa_plugin.checks import MAX_CONTEXT
-from dsa_plugin.formats import index_cache, kv_cache
+from dsa_plugin.formats import index_cache, kv_cache, split8
 
 TOP_K = 2048
 PAGE_SIZE = 64
@@ -55,6 +55,8 @@ class Case(NamedTuple):
         keys = sum(self.lengths)
         scored = self.next_n * keys - self.batch * math.comb(self.next_n, 2)
         read = (keys + self.rows * self.index_heads) * index_cache.token_bytes(index_format)
+        if index_format == "split8" and self.next_n == 1:  # of a long row, only the picks need their low plane
+            read -= sum(n - TOP_K for n in self.lengths if n > split8.ONE_PASS_LENGTH) * index_cache.INDEX_DIM // 2
         return max(read / _BYTES, 2 * scored * self.index_heads * index_cache.INDEX_DIM / _FP8_FLOPS)
 
     def attention_floor_us(self, kv_format: str, k: int = TOP_K) -> float:

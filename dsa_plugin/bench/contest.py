@@ -19,6 +19,12 @@ def require_close(name: str, actual: torch.Tensor, expected: torch.Tensor) -> No
         raise RuntimeError(f"{name} differs from the reference by {error:.2g}")
 
 
+def require_picks(name: str, picks: torch.Tensor, expected: torch.Tensor) -> None:
+    """Rounding moves a few across the cutoff."""
+    if (kept := torch.isin(expected[expected >= 0], picks).float().mean()) < 0.98:
+        raise RuntimeError(f"{name} has only {kept:.0%} of the reference's picks")
+
+
 @dataclass
 class Contest:
     name: str

@@ -10,7 +10,7 @@ import torch
 import dsa_plugin
 from dsa_plugin.bench import peers
 from dsa_plugin.bench.cases import TOP_K, Case
-from dsa_plugin.bench.contest import OURS, require_close
+from dsa_plugin.bench.contest import OURS, require_close, require_picks
 from dsa_plugin.bench.peers import Peer, Stage
 from dsa_plugin.bench.timing import graph_microseconds
 from dsa_plugin.bench.workload import SOFTMAX_SCALE, Layer, Pools, Workload
@@ -19,6 +19,7 @@ from dsa_plugin.versions import installed_versions
 
 # Each peer column, and the KV format on which ours is compared with it.
 COMPARISONS = {"stock_fp8": "fp8", "best_fp8": "fp8", "stock_bf16": "bf16"}
+IndexerInputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 class Variant(NamedTuple):
@@ -68,11 +69,15 @@ class _Measurement:
         self.work, self.result, self.ours = Workload(case, pools), Result(case, index_format=ours.index_format), ours
         self.stages: dict[str, dict[str, Stage]] = {}
 
+    def indexer_inputs(self, layer: Layer, index_format: str, requests: int | None) -> IndexerInputs:
+        work, (q, weights) = self.work, self.work.queries[index_format]
+        q, weights = q[:requests], weights[: requests and requests * work.case.next_n]
+        return q, layer.index_caches[index_format], weights, work.context_lens[:requests], work.table[:requests]
+
     def logits(self, layer: Layer, variant: Variant | None = None, requests: int | None = None) -> torch.Tensor:
-        work, (backend, index_format) = self.work, variant or self.ours
-        q, weights = work.index_q[:requests], work.weights[: requests and requests * work.case.next_n]
-        inputs = q, layer.index_caches[index_format], weights, work.context_lens[:requests], work.table[:requests]
-        return paged_mqa_logits(index_format, *inputs, None, work.width, backend=backend)
+        backend, index_format = variant or self.ours
+        inputs = self.indexer_inputs(layer, index_format, requests)
+        return paged_mqa_logits(index_format, *inputs, None, self.work.width, backend=backend)
 
     def topk(self, logits: torch.Tensor, backend: str | None = None) -> torch.Tensor:
         lengths, table = self.work.row_lengths, self.work.row_table
@@ -82,11 +87,13 @@ class _Measurement:
         q = self.work.q[: len(picks)]
         return dsa_plugin.sparse_mla(q, cache, picks, SOFTMAX_SCALE, backend=backend or self.ours.backend)
 
+    def select(self, layer: Layer, backend: str | None = None, requests: int | None = None) -> torch.Tensor:
+        index_format = self.ours.index_format
+        inputs = self.indexer_inputs(layer, index_format, requests)
+        return dsa_plugin.select_tokens(*inputs, TOP_K, index_format=index_format, backend=backend or self.ours.backend)
+
     def our_chain(self, kv_format: str, layer: Layer) -> torch.Tensor:
-        work, (backend, index_format) = self.work, self.ours
-        inputs = work.index_q, layer.index_caches[index_format], work.weights, work.context_lens, work.table
-        picks = dsa_plugin.select_tokens(*inputs, TOP_K, index_format=index_format, backend=backend)
-        return self.attention(layer.kv_caches[kv_format], picks)
+        return self.attention(layer.kv_caches[kv_format], self.select(layer))
 
     def time_stage(self, stage: str, ours: Stage, rivals: dict[str, Peer], calls: list[tuple[Any, ...]]) -> None:
         kernels = self.stages[stage] = {OURS: ours}
@@ -130,7 +137,8 @@ class _Measurement:
         )
 
     def time_chains(self) -> None:
-        chains = self.result.chains_us
+        chains, first = self.result.chains_us, self.work.layers[0]
+        require_picks(OURS, self.select(first)[0], self.select(first, "torch", 1)[0])
         for kv_format, rivals in peers.ATTENTION.items():
             ours = functools.partial(self.our_chain, kv_format)
             chains[f"ours_{kv_format}"] = graph_microseconds(ours, self.work.layers)

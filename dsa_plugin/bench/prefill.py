@@ -9,7 +9,7 @@ import torch
 import dsa_plugin
 from dsa_plugin.bench import peers
 from dsa_plugin.bench.cases import MODELS, PAGE_SIZE, TOP_K, Case
-from dsa_plugin.bench.contest import OURS, Contest, require_close
+from dsa_plugin.bench.contest import OURS, Contest, require_close, require_picks
 from dsa_plugin.bench.measure import Variant
 from dsa_plugin.bench.workload import SOFTMAX_SCALE, Layer, Pools, Workload
 from dsa_plugin.formats.fp8 import E4M3
@@ -40,7 +40,7 @@ class _Turn:
     def __init__(self, case: Case, pools: Pools) -> None:
         self.work = work = Workload(case, pools)
         self.table = work.table[:, : -(-max(case.lengths) // PAGE_SIZE)]
-        self.q, self.weights = dsa_plugin.quantize_index_queries(
+        self.queries = pools.quantize_queries(
             _smooth(case.rows, *work.index_q.shape[2:]), _smooth(case.rows, case.index_heads)
         )
         self.query_starts = torch.arange(0, case.rows + 1, case.next_n, dtype=torch.int32, device="cuda")
@@ -50,12 +50,13 @@ class _Turn:
         self.starts = (work.context_lens.cumsum(0) - work.context_lens).int().repeat_interleave(case.next_n)
 
     def select(self, ours: Variant, layer: Layer) -> torch.Tensor:
-        inputs = self.q, layer.index_caches[ours.index_format], self.weights, self.work.context_lens, self.table
+        q, weights = self.queries[ours.index_format]
+        inputs = q, layer.index_caches[ours.index_format], weights, self.work.context_lens, self.table
         return dsa_plugin.select_tokens(*inputs, TOP_K, query_starts=self.query_starts, **ours._asdict())
 
     def last_rows_picks(self, index_format: str, layer: Layer) -> torch.Tensor:
-        cache, lengths = layer.index_caches[index_format], self.work.context_lens
-        inputs = self.q[None, -1:], cache, self.weights[-1:], lengths[-1:], self.table[-1:]
+        (q, weights), lengths = self.queries[index_format], self.work.context_lens
+        inputs = q[None, -1:], layer.index_caches[index_format], weights[-1:], lengths[-1:], self.table[-1:]
         return dsa_plugin.select_tokens(*inputs, TOP_K, index_format=index_format, backend="torch")
 
     def flat_keys(self, layer: Layer) -> tuple[torch.Tensor, torch.Tensor]:
@@ -68,9 +69,10 @@ class _Turn:
         """From flat keys to places among them."""
         deep_gemm, topk = import_module("deep_gemm"), import_module(f"{peers.SGLANG_OPS}.dsv4.topk")
         lengths, starts, ends = self.work.row_lengths, self.starts, self.starts + self.work.row_lengths
+        q, weights = self.queries["fp8"]
 
         def call(keys: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
-            logits = deep_gemm.fp8_mqa_logits(self.q, keys, self.weights, starts, ends, clean_logits=False)
+            logits = deep_gemm.fp8_mqa_logits(q, keys, weights, starts, ends, clean_logits=False)
             out = new_picks(logits, TOP_K)
             topk.topk_transform_ragged_v2(logits, lengths, out_offsets=starts, out_indices=out, row_starts=starts)
             return out
@@ -78,20 +80,14 @@ class _Turn:
         return call
 
 
-def _require_picks(name: str, picks: torch.Tensor, expected: torch.Tensor) -> None:
-    """Rounding moves a few across the cutoff."""
-    if (kept := torch.isin(expected[expected >= 0], picks).float().mean()) < 0.98:
-        raise RuntimeError(f"{name} has only {kept:.0%} of the reference's picks")
-
-
 def _selection(turn: _Turn, ours: Variant) -> Contest:
     case, layers = turn.work.case, turn.work.layers[:_CALLS]
     contest = Contest(f"{case.name} selection", case.logits_floor_us(ours.index_format))
-    _require_picks(OURS, turn.select(ours, layers[0])[-1], turn.last_rows_picks(ours.index_format, layers[0]))
+    require_picks(OURS, turn.select(ours, layers[0])[-1], turn.last_rows_picks(ours.index_format, layers[0]))
     contest.time(OURS, functools.partial(turn.select, ours), layers)
     with contest.peer("deep_gemm+topk_v2") as name:
         stock, keys = turn.stock_selection(), [turn.flat_keys(layer) for layer in layers]
-        _require_picks(name, turn.slots[stock(keys[0])[-1]], turn.last_rows_picks("fp8", layers[0]))
+        require_picks(name, turn.slots[stock(keys[0])[-1]], turn.last_rows_picks("fp8", layers[0]))
         contest.time(name, stock, keys)
     return contest
 

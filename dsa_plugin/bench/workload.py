@@ -38,6 +38,9 @@ class Pools:
             for cache in self.kv.values():
                 dsa_plugin.write_kv(cache, slots, tokens)
 
+    def quantize_queries(self, q: torch.Tensor, weights: torch.Tensor) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        return {name: dsa_plugin.quantize_index_queries(q, weights, index_format=name) for name in self.index}
+
     def layer(self, number: int, pages: int) -> Layer:
         """Parts are reused only after gigabytes of other reads."""
 
@@ -61,10 +64,11 @@ class Workload:
         self.table = torch.zeros(used.shape, dtype=torch.int32, device="cuda")
         self.table[used] = torch.randperm(pages, dtype=torch.int32, device="cuda")
         self.row_table = self.table.repeat_interleave(case.next_n, dim=0)
-        self.index_q, self.weights = dsa_plugin.quantize_index_queries(
+        self.queries = pools.quantize_queries(
             torch.randn(case.batch, case.next_n, case.index_heads, INDEX_DIM, device="cuda"),
             torch.randn(case.rows, case.index_heads, device="cuda"),
         )
+        self.index_q, self.weights = self.queries["fp8"]
         self.q = torch.randn(case.rows, case.heads, QK_DIM, dtype=torch.bfloat16, device="cuda")
         calls = 32 if case.floor_us("fp8") < 20 else 16 if case.floor_us("fp8") < 100 else 8
         self.layers = [pools.layer(number, pages) for number in range(calls)]

@@ -94,7 +94,9 @@ def bench(
     match: Annotated[str, typer.Option(help="Run only the cases whose name contains this, such as tp8/n4.")] = "",
     random: Annotated[int, typer.Option(min=0, help="Run this many random decode shapes instead.")] = 0,
     backend: Annotated[Literal["auto", "cute_dsl", "triton"], typer.Option(help="Of our three stages.")] = "auto",
-    index_format: Annotated[Literal["fp8", "mxfp4"], typer.Option(help="Of our keys. The peers read FP8.")] = "fp8",
+    index_format: Annotated[
+        Literal["fp8", "mxfp4", "split8"], typer.Option(help="Of our keys. The peers read FP8.")
+    ] = "fp8",
     seed: Annotated[int, typer.Option(help="Of the random shapes and of the data.")] = 0,
     json_file: Annotated[
         Path | None, typer.Option("--json", dir_okay=False, help="Also write the results here.")

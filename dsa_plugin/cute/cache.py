@@ -22,6 +22,8 @@ ARCH = "sm_90a"
 ENTRY_POINT = "launch"
 _PACKAGE = Path(__file__).parents[1]
 _DIGEST_BYTES = hashlib.sha256().digest_size
+# The other kernels' folders that a folder imports from.
+_BUILT_ON = {"selection/hopper": ("logits/hopper", "topk/hopper")}
 
 
 def cache_dir() -> Path:
@@ -34,7 +36,12 @@ def _fingerprint(folder: str) -> str:
     """Covers all the source that a kernel in `folder` can be traced through, and the ABI that it is called by."""
     abi = importlib.import_module("tvm_ffi").__version__.split(".")[:2]
     digest = hashlib.sha256(repr(abi).encode())
-    for pattern in (f"{folder}/*.py", "cute/*.py", "formats/*.py", "checks.py"):
+    for pattern in (
+        *(f"{own}/*.py" for own in (folder, *_BUILT_ON.get(folder, ()))),
+        "cute/*.py",
+        "formats/*.py",
+        "checks.py",
+    ):
         for source in sorted(_PACKAGE.glob(pattern)):
             digest.update(source.read_bytes())
     return digest.hexdigest()[:16]

@@ -54,10 +54,15 @@ def check_index_cache(checks: Checks, cache: TensorMeta, index_format: str = "fp
     checks.require(0 not in cache.shape, "kv_cache is empty, expected at least one page")
 
 
+def plane_widths(index_format: str, key_bytes: int | None = None) -> list[int]:
+    """A token's bytes in each part of a page: the keys, the scales, and `split8`'s low plane."""
+    key_bytes = key_bytes or token_bytes(index_format) - SCALE_BYTES
+    return [key_bytes // 2, SCALE_BYTES, key_bytes // 2] if index_format == "split8" else [key_bytes, SCALE_BYTES]
+
+
 def index_planes(cache: torch.Tensor, index_format: str = "fp8") -> list[torch.Tensor]:
-    """Byte views of the keys, of the scales and of `split8`'s low plane, each `[..., page_size, width]`."""
-    page_size, key_bytes = cache.shape[-3], cache.shape[-1] - SCALE_BYTES
-    widths = [key_bytes // 2, SCALE_BYTES, key_bytes // 2] if index_format == "split8" else [key_bytes, SCALE_BYTES]
+    """A byte view of each part of the pages, `[..., page_size, width]`."""
+    page_size, widths = cache.shape[-3], plane_widths(index_format, cache.shape[-1] - SCALE_BYTES)
     planes = cache.flatten(-3).split([page_size * width for width in widths], dim=-1)
     return [plane.unflatten(-1, (page_size, width)) for plane, width in zip(planes, widths, strict=True)]
 

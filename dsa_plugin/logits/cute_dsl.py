@@ -42,7 +42,7 @@ def refresh_schedule(context_lens: torch.Tensor, next_n: int, out: torch.Tensor)
 def kernel(
     heads: int, next_n: int, page_size: int, dtype: torch.dtype, index_format: str, query_format: str, batching: str, /
 ) -> Kernel:
-    """`batching` is `paged`; `windowed`, with `starts`; or `ragged`, with a table of groups."""
+    """`batching` is `paged`; `windowed`, with `starts`; `ragged`, with groups; or `scanned`, for a first pass."""
     dtype_name = str(dtype).removeprefix("torch.")
     return Kernel("logits.hopper.paged", heads, next_n, page_size, dtype_name, index_format, query_format, batching)
 

@@ -28,6 +28,10 @@ def ragged_kernels(heads: int, page_size: int, index_format: str) -> Iterator[Ke
     yield from (topk_kernels.kernel(paged, False, offsets, True) for paged, offsets in topk_kernels.MEANINGS)
 
 
+def _new_logits(weights: torch.Tensor, rows: int, capacity: int) -> torch.Tensor:
+    return weights.new_empty(rows, padded_width(capacity))[:, :capacity]
+
+
 def _at_least_a_group(rows: torch.Tensor) -> torch.Tensor:
     return rows if len(rows) >= GROUP else torch.cat([rows, rows.new_zeros(GROUP, *rows.shape[1:])])
 
@@ -54,7 +58,7 @@ def select_ragged(
     capacity = table.shape[1] * page_size
     # Equal chunks, since a small last one would leave most of the GPU idle in its top-k.
     chunks = groups.tensor_split(-(-len(groups) // max(1, chunk_bytes // (4 * GROUP * padded_width(capacity)))))
-    logits = weights.new_empty(len(chunks[0]) * GROUP, padded_width(capacity))[:, :capacity]
+    logits = _new_logits(weights, len(chunks[0]) * GROUP, capacity)
     for chunk in chunks:
         lengths = chunk[:, HEADER:]
         score(q, q_scales, kv_cache, weights, lengths, table, None, chunk, logits, sms, use_pdl)
@@ -85,7 +89,7 @@ def select_in_two_passes(
 ) -> None:
     q, _, kv_cache, weights, context_lens, table, _ = inputs
     shape, lengths, sms = (problem.heads, problem.page_size), as_matrix(context_lens), sm_count(out.device)
-    logits = weights.new_empty(len(out), padded_width(table.shape[1] * problem.page_size))
+    logits = _new_logits(weights, len(out), table.shape[1] * problem.page_size)
     _scan_kernel(*shape).launch(q, None, kv_cache, weights, lengths, table, None, None, logits, sms, use_pdl)
     finish, cluster = (
         _rescoring_kernel(*shape, returns_slots, offsets is not None),

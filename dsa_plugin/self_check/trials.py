@@ -5,6 +5,7 @@ fill a GPU come from repeating a small input, so the reference stays quick.
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -13,6 +14,7 @@ import dsa_plugin
 from dsa_plugin.attention.hopper import PREFILL_ROWS
 from dsa_plugin.formats.index_cache import INDEX_DIM, read_index_pages
 from dsa_plugin.formats.kv_cache import QK_DIM
+from dsa_plugin.formats.split8 import ONE_PASS_LENGTH
 from dsa_plugin.lengths import row_lengths
 from dsa_plugin.logits.op import paged_mqa_logits
 from dsa_plugin.plan import Plan
@@ -39,8 +41,22 @@ def _lengths(*lengths: int) -> torch.Tensor:
     return torch.tensor(lengths, dtype=torch.int32, device="cpu")
 
 
+def _queries(plan: Plan, draw: torch.Generator, *rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+    q = _normal(draw, *rows, plan.shape.index_heads, INDEX_DIM)
+    weights = _normal(draw, math.prod(rows), plan.shape.index_heads)
+    return dsa_plugin.quantize_index_queries(q, weights, index_format=plan.index_format)
+
+
+def _gaussian_keys(plan: Plan, draw: torch.Generator, tokens: int) -> torch.Tensor:
+    page_size = plan.shape.page_size
+    cache = dsa_plugin.new_index_cache(-(-tokens // page_size), page_size, "cpu", index_format=plan.index_format)
+    keys = _normal(draw, len(cache) * page_size, INDEX_DIM)
+    dsa_plugin.write_index_keys(cache, _count(len(keys)), keys, index_format=plan.index_format)
+    return cache
+
+
 def _logits_at(next_n: int, plan: Plan, device: torch.device, draw: torch.Generator) -> str | None:
-    heads, page_size, index_format = plan.shape.index_heads, plan.shape.page_size, plan.index_format
+    page_size, index_format = plan.shape.page_size, plan.index_format
     pages, longest = -(-_POOL_TOKENS // page_size), 120_001 if device.type == "cuda" else 1501
     # Keys differ widely in size, and in every fifth so do its parts. The page after them is NaN.
     keys = _normal(draw, pages * page_size, INDEX_DIM) * 2.0 ** _integers(draw, -6, 6, pages * page_size, 1)
@@ -50,9 +66,7 @@ def _logits_at(next_n: int, plan: Plan, device: torch.device, draw: torch.Genera
     lengths = _lengths(2 * page_size + 1, 0, longest)
     table = _integers(draw, 0, pages, len(lengths), -(-longest // page_size))
     table[_count(table.shape[1]) * page_size >= lengths[:, None]] = pages
-    q, weights = dsa_plugin.quantize_index_queries(
-        _normal(draw, len(lengths), next_n, heads, INDEX_DIM), _normal(draw, len(lengths) * next_n, heads)
-    )
+    q, weights = _queries(plan, draw, len(lengths), next_n)
 
     def score(table: torch.Tensor, width: int, backend: str, on: torch.device | str) -> torch.Tensor:
         inputs = q.to(on), cache.to(on), weights.to(on), lengths.to(on), table.to(on)
@@ -105,23 +119,32 @@ def _topk(plan: Plan, device: torch.device, draw: torch.Generator) -> str | None
             best = scores[row, expected[row, valid]].sort().values
             if not (in_window and torch.equal(scores[row, chosen].sort().values, best)):
                 return f"its {name} are not the best {k} of a row of {int(lengths[row])}"
-    return _prefill(plan, device, draw) if plan.has_prefill_kernels else None
+    if plan.has_prefill_kernels and (fault := _prefill(plan, device, draw)):
+        return fault
+    return _two_passes(plan, device, draw) if plan.has_two_pass_kernels else None
+
+
+def _two_passes(plan: Plan, device: torch.device, draw: torch.Generator) -> str | None:
+    k, lengths = plan.shape.top_k, _lengths(ONE_PASS_LENGTH + 1001, ONE_PASS_LENGTH)
+    cache, (q, weights) = _gaussian_keys(plan, draw, int(lengths[0])), _queries(plan, draw, len(lengths), 1)
+    inputs = q, cache, weights, lengths, _count(len(cache)).flip(0).repeat(len(lengths), 1)
+    select = functools.partial(dsa_plugin.select_tokens, k=k, index_format=plan.index_format, use_pdl=plan.use_pdl)
+    picks = select(*(tensor.to(device) for tensor in inputs), backend=plan.logits_backend).cpu()
+    for ours, expected in zip(picks, select(*inputs, backend="torch"), strict=True):
+        if (missed := int(torch.isin(expected, ours, invert=True).sum())) > 1 + TOLERANCE * k:
+            return f"its two passes miss {missed} of a row's {k} picks"
+    return None
 
 
 def _prefill(plan: Plan, device: torch.device, draw: torch.Generator) -> str | None:
     """Compares with decode's kernels, which have had their trials."""
-    heads, page_size, k = plan.shape.index_heads, plan.shape.page_size, plan.shape.top_k
-    pages, new = -(-3 * k // page_size), _lengths(11, 0, 3)
-    cache = dsa_plugin.new_index_cache(pages, page_size, "cpu", index_format=plan.index_format)
-    keys = _normal(draw, pages * page_size, INDEX_DIM)
-    dsa_plugin.write_index_keys(cache, _count(len(keys)), keys, index_format=plan.index_format)
-    lengths, table = _lengths(3 * k - 1, 9, k + 1), _integers(draw, 0, pages, len(new), pages)
+    k, new = plan.shape.top_k, _lengths(11, 0, 3)
+    cache = _gaussian_keys(plan, draw, 3 * k)
+    lengths, table = _lengths(3 * k - 1, 9, k + 1), _integers(draw, 0, len(cache), len(new), len(cache))
     starts = torch.cat([_lengths(0), new.cumsum(0).int()])
     requests = _count(len(new)).repeat_interleave(new)
     visible = lengths[requests] - (starts[requests + 1] - 1 - _count(len(requests)))
-    q, weights = dsa_plugin.quantize_index_queries(
-        _normal(draw, len(requests), heads, INDEX_DIM), _normal(draw, len(requests), heads)
-    )
+    q, weights = _queries(plan, draw, len(requests))
 
     def select(*inputs: torch.Tensor, query_starts: torch.Tensor | None = None) -> torch.Tensor:
         q, lengths, table = (tensor.to(device) for tensor in inputs)

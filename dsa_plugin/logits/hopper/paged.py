@@ -1,6 +1,6 @@
 """Paged logits. One or two warps stream pages into a ring in shared memory, and several warpgroups score them.
 
-Keys are the MMA's rows and (draft token, head) pairs its columns, so the sum over heads stays within four lanes.
+The MMA's columns are (draft token, head) pairs.
 """
 
 from operator import add
@@ -15,11 +15,13 @@ from dsa_plugin.cute.compiler import fake_tensor
 from dsa_plugin.cute.lengths import origin
 from dsa_plugin.cute.memory import address
 from dsa_plugin.cute.sync import WARP, WARPGROUP
-from dsa_plugin.formats.index_cache import INDEX_DIM, SCALE_BYTES, VALUES_PER_BYTE, token_bytes
-from dsa_plugin.logits.hopper import mxfp4, queries, wide
-from dsa_plugin.logits.hopper.keys import KEY_FORMATS, Rows
+from dsa_plugin.formats import split8
+from dsa_plugin.formats.index_cache import INDEX_DIM, VALUES_PER_BYTE, plane_widths, token_bytes
+from dsa_plugin.logits.hopper import mxfp4, queries, scoring, wide
+from dsa_plugin.logits.hopper.keys import KEY_FORMATS, Mxfp4Keys, pipeline
 from dsa_plugin.logits.hopper.queries import Heads
 from dsa_plugin.logits.hopper.ring import Ring, Slot
+from dsa_plugin.logits.hopper.scoring import own_key
 from dsa_plugin.logits.hopper.share import TILE, Batch, block_share, pages_at, skipped_tiles, tile_count
 
 MAX_COLUMNS = 256
@@ -34,6 +36,8 @@ class Run(NamedTuple):
     first_tile: Int32
     step: Int32
     count: Int32
+    # Whether its keys are read in full, and not just scanned.
+    whole: Boolean
 
 
 def tiles_before_turn(taker: Int32, turns: int, step: Int32) -> Int32:
@@ -41,23 +45,21 @@ def tiles_before_turn(taker: Int32, turns: int, step: Int32) -> Int32:
     return ptx.remainder(taker + (turns - 1) * step, turns)
 
 
-def own_key(warp: Int32) -> tuple[Int32, Int32]:
-    """The first of this lane's two rows of a tile, and which quarter of them it has."""
-    lane = sync.lane_index()
-    return 16 * (warp & 3) + (lane >> 2), lane & 3
-
-
 class PagedLogits:
     def __init__(
         self, heads: int, next_n: int, page_size: int, out_type: type, index_format: str, batching: str
     ) -> None:
         # In prefill the next group of rows reads the same keys again.
-        self.policy = memory.EVICT_FIRST if batching == "paged" else memory.EVICT_NORMAL
+        self.policy = memory.EVICT_FIRST if batching in ("paged", "scanned") else memory.EVICT_NORMAL
         self.heads, self.next_n, self.page_size, self.out_type = heads, next_n, page_size, out_type
-        self.keys = KEY_FORMATS[index_format](heads * next_n)
-        self.scorers, self.loaders = self.keys.scorers, self.keys.loaders
+        self.keys, self.planes, self.scans = (
+            KEY_FORMATS[index_format],
+            plane_widths(index_format),
+            batching == "scanned",
+        )
+        self.scorers, self.loaders, stages = pipeline(heads * next_n, self.scans or index_format == "mxfp4")
         # A parity cannot tell a stage's phase from the one two before, so a stage always has the same users.
-        assert self.keys.stages % self.scorers == self.keys.stages % self.loaders == 0
+        assert stages % self.scorers == stages % self.loaders == 0
         # Scorers take tiles in turn. If one MMA cannot hold all draft tokens, both take each tile, for half of them.
         self.turns = self.scorers if heads * next_n <= MAX_COLUMNS else 1
         self.tokens = -(-next_n * self.turns // self.scorers)
@@ -67,7 +69,7 @@ class PagedLogits:
         self.loads_ahead = self.columns > 128
         self.shared = memory.SharedMemory()
         self.sQ = self.shared.take(next_n, heads * INDEX_DIM, wgmma.ALIGNMENT)
-        self.ring = Ring(self.shared, self.keys.stages, TILE * token_bytes(index_format))
+        self.ring = Ring(self.shared, stages, TILE * token_bytes(index_format))
 
     @cute.jit
     def __call__(
@@ -132,7 +134,8 @@ class PagedLogits:
             count = cutlass.min(tiles - first_tile, total - step)
             if count > 0:
                 rows = origin(batch.mGroups, request, self.next_n)
-                visit(*context, Run(request, *rows, first_tile + skipped_tiles(batch, request), step, count))
+                whole = tiles <= split8.ONE_PASS_LENGTH // TILE if const_expr(self.scans) else Boolean(True)
+                visit(*context, Run(request, *rows, first_tile + skipped_tiles(batch, request), step, count, whole))
             request, first_tile, step = request + 1, Int32(0), step + count
             tiles = tile_count(batch, request)
 
@@ -140,19 +143,24 @@ class PagedLogits:
         columns = [ptx.divide(tile * TILE + token, self.page_size) for token in range(0, TILE, self.page_size)]
         return pages_at(mCache, mTable, table_row, columns)
 
-    def copy_tile(self, pages: list[Int64], tile: Int32, slot: Slot) -> None:
-        """A stage has the layout of a page of 64."""
-        keys, full = slot.at, self.ring.full(slot)
-        sync.expect_bytes(full, self.ring.tile_bytes)
-        if self.page_size == TILE:
-            memory.bulk_copy(keys, pages[0], self.ring.tile_bytes, full, self.policy)
-            return
+    def copy_plane(self, pages: list[Int64], tile: Int32, slot: Slot, plane: int) -> None:
         tokens, first = min(TILE, self.page_size), (tile * TILE) & (self.page_size - 1)
+        before, width = sum(self.planes[:plane]), self.planes[plane]
         for part, page in enumerate(pages):
-            for plane, width in ((0, self.keys.KEY_BYTES), (self.keys.KEY_BYTES, SCALE_BYTES)):
-                target = keys + (TILE * plane + part * tokens * width)
-                source = page + Int64(self.page_size * plane + first * width)
-                memory.bulk_copy(target, source, tokens * width, full, self.policy)
+            target, source = TILE * before + part * tokens * width, Int64(self.page_size * before + first * width)
+            memory.bulk_copy(slot.at + target, page + source, tokens * width, self.ring.full(slot), self.policy)
+
+    @cute.jit
+    def copy_tile(self, pages: list[Int64], tile: Int32, slot: Slot, whole: Boolean) -> None:
+        """A stage has the layout of a page of 64."""
+        size = Int32(self.ring.tile_bytes) if whole else Int32(TILE * sum(self.planes[:2]))
+        sync.expect_bytes(self.ring.full(slot), size)
+        if const_expr(self.page_size == TILE):
+            memory.bulk_copy(slot.at, pages[0], size, self.ring.full(slot), self.policy)
+        else:
+            for plane in cutlass.range_constexpr(len(self.planes)):
+                if whole | (plane < 2):
+                    self.copy_plane(pages, tile, slot, plane)
 
     @cute.jit
     def load_run(self, mCache: cute.Tensor, mTable: cute.Tensor, loader: Int32, run: Run) -> None:
@@ -166,40 +174,21 @@ class PagedLogits:
             for turn in cutlass.range(cutlass.min(WARP, count - start), unroll=1):
                 if lane == turn:
                     sync.await_phase(self.ring.empty(slot), slot.phase - 1)
-                    self.copy_tile(pages, tile, slot)
+                    self.copy_tile(pages, tile, slot, run.whole)
                 cute.arch.sync_warp()
 
     def stage_queries(self, heads: Heads) -> None:
         threads = self.scorers * WARPGROUP
         chunks = queries.load_chunks(heads, self.next_n * self.heads, threads)
         sync.sync_group(1, threads)  # the last request's MMAs are done
-        for chunk, words in chunks:
-            for i, word in enumerate(words):
-                memory.store(self.sQ[0] + self.keys.query_offset(chunk, i), word)
-        memory.publish_to_async_proxy()
+        queries.store_chunks(self.keys, self.sQ[0], chunks)
         sync.sync_group(1, threads)
-
-    def sum_heads(self, dots: list[Float32], gates: list[Float32], token: int) -> list[Float32]:
-        """This lane's quarter of the sum over heads, for each of its two keys."""
-        sums = [Float32(0), Float32(0)]
-        for octet in range(token * self.heads // 8, (token + 1) * self.heads // 8):
-            for i, dot in enumerate(dots[4 * octet : 4 * octet + 4]):
-                # x + |x| is twice relu(x), on the pipe that runs at full rate. The gates are halved.
-                sums[i // 2] = ptx.fma(gates[2 * octet + i % 2], dot + ptx.fabs(dot), sums[i // 2])
-        return sums
-
-    def start_multiplying(self, rows: Rows, columns: Int32, slot: Slot) -> list[Float32]:
-        dots = None
-        for k, fragment in enumerate(wgmma.begin(rows.fragments)):
-            dots = wgmma.multiply("e4m3", fragment, wgmma.moved(columns, k * wgmma.STEP_BYTES), self.columns, dots)
-        wgmma.commit()
-        sync.arrive_for_warp(self.ring.empty(slot))
-        return dots or []
 
     def store_logits(self, dots: list[Float32], gates: list[Float32], scale: Float32, targets: list[Int64]) -> None:
         # Four lanes trade the quarters of two draft tokens, and each ends with one logit. An odd last token repeats.
         tokens = [min(token, self.tokens - 1) for token in range(2 * len(targets))]
-        quarters = [quarter for token in tokens for quarter in self.sum_heads(dots, gates, token)]
+        own = [(dots[t * self.heads // 2 :][: self.heads // 2], gates[t * self.heads // 4 :]) for t in tokens]
+        quarters = [quarter for token in own for quarter in scoring.sum_heads(self.keys, *token)]
         for (_, total), target in zip(sync.scatter_reduce(add, quarters, (1, 2)), targets, strict=True):
             memory.store_float(self.out_type, target, total * scale)
 
@@ -215,7 +204,7 @@ class PagedLogits:
         warp: Int32,
         run: Run,
     ) -> None:
-        request, table_row, first_row, first_tile, step, count = run
+        request, table_row, first_row, first_tile, step, count, whole = run
         lane, scorer = sync.lane_index(), warp >> 2
         # With an odd number of draft tokens to share, both scorers write the middle one, to the same bits.
         token = scorer * (self.next_n - self.tokens)
@@ -225,7 +214,7 @@ class PagedLogits:
         heads = Heads(address(mQ, 0, first_row), scales, address(mWeights, first_row))
         weights = queries.load_columns(Float32, address(mWeights, row), self.columns)
         self.stage_queries(heads)
-        gates, wide_tokens = [0.5 / self.keys.GAIN * weight for weight in weights], Int32(0)
+        gates, wide_tokens = scoring.gates_of(self.keys, weights), Int32(0)
         if const_expr(mQScales is not None):
             scales = queries.load_columns(Int32, address(mQScales, 0, row), self.columns)
             gates, wide_tokens = queries.fold_scales(gates, scales, self.tokens)
@@ -237,23 +226,24 @@ class PagedLogits:
         loaded = []
         if const_expr(self.loads_ahead):
             self.ring.await_tile(slot, skip < count)
-            loaded = self.keys.load(slot.at, *own_key(warp))
+            loaded = self.keys.load(slot.at, *own_key(warp), whole)
         for i in cutlass.range(skip, count, self.turns, unroll=1):
             if const_expr(self.loads_ahead):
                 rows = self.keys.rows(loaded, *own_key(warp))
             else:
                 self.ring.await_tile(slot, True)
-                rows = self.keys.rows(self.keys.load(slot.at, *own_key(warp)), *own_key(warp))
-            dots = self.start_multiplying(rows, columns, slot)
+                rows = self.keys.rows(self.keys.load(slot.at, *own_key(warp), whole), *own_key(warp))
+            dots = scoring.start_dots(self.keys, rows, columns, self.columns)
+            sync.arrive_for_warp(self.ring.empty(slot))
             slot, drop = self.ring.after(slot, self.turns), cutlass.max(drop, rows.drop)
             if const_expr(self.loads_ahead):
                 self.ring.await_tile(slot, i + self.turns < count)
             dots = wgmma.finish(dots)
             if const_expr(self.loads_ahead):  # into the MMA's own registers; garbage after the last tile
-                loaded = self.keys.load(slot.at, *own_key(warp))
+                loaded = self.keys.load(slot.at, *own_key(warp), whole)
             self.store_logits(dots, gates, rows.scale, targets)
             targets = [target + self.turns * TILE * mOut.element_type.width // 8 for target in targets]
-        if const_expr(self.keys.CAN_BE_WIDE):  # noqa: SIM102 (only the outer test is made while compiling)
+        if const_expr(isinstance(self.keys, Mxfp4Keys)):  # noqa: SIM102 (only the outer test is made while compiling)
             if (sync.ballot(drop > mxfp4.MAX_DROP) | wide_tokens) != 0:
                 cute.arch.sync_warp()  # orders the new stores after the other lanes' first ones
                 for i in cutlass.range(skip, count, self.turns, unroll=1):
@@ -265,7 +255,8 @@ def build(
     heads: int, next_n: int, page_size: int, dtype: str, index_format: str, query_format: str, batching: str
 ) -> tuple[Any, ...]:
     out_type = {"float32": Float32, "bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}[dtype]
-    q_type = cutlass.Float8E4M3FN if query_format == "fp8" else cutlass.Uint8
+    byte_type = cutlass.Int8 if index_format == "split8" else cutlass.Float8E4M3FN
+    q_type = byte_type if query_format == "fp8" else cutlass.Uint8
     # A ragged batch's queries come as those of one long request.
     tokens, dense = (None, 0) if batching == "ragged" else (next_n, 1)
     width = INDEX_DIM // VALUES_PER_BYTE[query_format]

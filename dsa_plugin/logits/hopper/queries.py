@@ -8,6 +8,7 @@ from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.formats.index_cache import INDEX_DIM, SCALE_BYTES
 from dsa_plugin.formats.mxfp4 import BLOCK
 from dsa_plugin.logits.hopper import mxfp4
+from dsa_plugin.logits.hopper.keys import Keys
 
 CHUNK_BYTES = 16
 BLOCKS = INDEX_DIM // BLOCK
@@ -29,7 +30,7 @@ def load_block(heads: Heads, block: Int32) -> tuple[list[Int32], Int32]:
 
 
 def load_chunks(heads: Heads, count: int, threads: int) -> list[tuple[Int32, list[Int32]]]:
-    """This thread's share of `count` heads, as e4m3: each chunk's number and words."""
+    """This thread's share of `count` heads, as bytes: each chunk's number and words."""
     units = count * (INDEX_DIM // CHUNK_BYTES if heads.scales is None else BLOCKS)
     # Where a round has threads to spare, they copy a chunk a second time.
     mine = [
@@ -44,9 +45,16 @@ def load_chunks(heads: Heads, count: int, threads: int) -> list[tuple[Int32, lis
     return chunks
 
 
-def load_columns(kind: type, at: Int64, columns: int) -> list[Float32 | Int32]:
+def store_chunks(keys: Keys, target: Int32, chunks: list[tuple[Int32, list[Int32]]]) -> None:
+    for chunk, words in chunks:
+        for i, word in enumerate(words):
+            memory.store(target + keys.query_offset(chunk, i), word)
+    memory.publish_to_async_proxy()
+
+
+def load_columns(kind: type, at: Int64 | Int32, columns: int) -> list[Float32 | Int32]:
     """A word for each of the accumulator's columns that this lane has: two of every eight."""
-    mine = at + Int64(8 * (sync.lane_index() & 3))
+    mine = at + 8 * (sync.lane_index() & 3)
     return [word for column in range(0, columns, 8) for word in memory.load_vector(kind, mine + 4 * column, 2)]
 
 

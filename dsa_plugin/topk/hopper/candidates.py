@@ -5,21 +5,36 @@ as the guessed floor. Whenever the list is full it shrinks to its best k, and th
 """
 
 import math
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 
 from dsa_plugin.checks import MAX_K
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.sync import WARP
 from dsa_plugin.topk.hopper import layout
 from dsa_plugin.topk.hopper.layout import FILLED, PICKS, VALUES, WEAKEST
+from dsa_plugin.topk.hopper.narrow import own_run, run_scores
 from dsa_plugin.topk.hopper.settle import sum_earlier_warps
 
 _VECTORS = 4
 assert MAX_K + 4 <= (layout.MAX_RUN - 4 * _VECTORS) * layout.PAIRED_THREADS, "a shrunk list must take any chunk"
 _PREFETCH = 1 << 15
+
+
+class Share(NamedTuple):
+    """`length` scores of a row from position `first` on. Unless `labelled`, the candidates are all of them."""
+
+    first: Int32
+    length: Int32
+    labelled: Boolean
+
+
+def position_of(share: Share, index: Int32) -> Int32:
+    """Of a candidate, within the share."""
+    return ptx.where(share.labelled, memory.load(Int32, layout.label(index)), index)
 
 
 @cute.jit
@@ -123,11 +138,11 @@ def _append(chunk: list[Float32], masks: list[Int32], places: list[Int32], count
 
 @cute.jit
 def _append_loose(scores: Int64, cursor: Int32, end: Int32, count: Int32, bound: Float32) -> tuple[Int32, Int32]:
-    """The few scores outside whole vectors each take a place; one that does not pass takes it as NaN."""
+    """The few scores outside whole vectors each take a place; one that does not pass takes it as -inf."""
     thread = sync.thread_index()
     if cursor + thread < end:
         score = memory.load(Float32, scores + Int64(4 * (cursor + thread)))
-        memory.store(VALUES[count + thread], ptx.where(score <= bound, Float32(math.nan), score))
+        memory.store(VALUES[count + thread], ptx.where(score <= bound, Float32(-math.inf), score))
         memory.store(layout.label(count + thread), cursor + thread)
     return end, count + end - cursor
 
@@ -153,3 +168,29 @@ def extend(scores: Int64, cursor: Int32, share: Int32, count: Int32, bound: Floa
     if cursor == end:
         cursor, count = _append_loose(scores, cursor, share, count, bound)
     return cursor, count
+
+
+def _below(scores: list[Float32], floor: Float32) -> Int32:
+    return ptx.tree(lambda a, b: a | b, [ptx.where(score < floor, 1 << i, 0) for i, score in enumerate(scores)])
+
+
+@cute.jit
+def keep_positions(share: Share, first: Int32, count: Int32, floor: Float32) -> Int32:
+    """From index `first` on, drop the candidates below `floor`, and put each other's position in place of its score.
+
+    Returns the new count.
+    """
+    sync.sync_block()
+    run, dropped = own_run(count), Int32(0)
+    for vector in cutlass.range(run.vectors, unroll=1):
+        dropped |= _below(run_scores(run, vector), floor) << (4 * vector)
+    kept = ptx.low_bits(run.count) & ~ptx.low_bits(cutlass.max(first - run.first, 0)) & ~dropped
+    through = sync.warp_prefix_sum(ptx.popcount(kept))
+    before, total = sum_earlier_warps(through)
+    index = first + before + through
+    while kept != 0:
+        bit = ptx.top_bit(kept)
+        kept, index = kept ^ (1 << bit), index - 1
+        memory.store(VALUES[index], position_of(share, run.first + bit))
+    sync.sync_block()
+    return first + total

@@ -30,7 +30,7 @@ def _sample(row: Int64, length: Int32) -> list[Float32]:
 def _tight_bound(best: Int32, length: Int32, k: Int32) -> Int32:
     """Of the lanes' best keys, the highest that is below the cutoff with a margin of four standard deviations."""
     chance = 1.0 - ptx.exp2(Float32(k) * ptx.reciprocal(Float32(length)) * (-_SAMPLES_PER_LANE * math.log2(math.e)))
-    deviation = ptx.compute("sqrt.approx.ftz.f32 $0, $1;", Float32, WARP * chance * (1.0 - chance))
+    deviation = ptx.square_root(WARP * chance * (1.0 - chance))
     rank = ptx.tree(lambda a, b: a + b, [Int32(cute.arch.shuffle_sync(best, lane) >= best) for lane in range(WARP)])
     return sync.warp_reduce("max.s32", ptx.where(Float32(rank) > WARP * chance + 4.0 * deviation + 1.0, best, -(2**31)))
 
@@ -45,6 +45,10 @@ def _bounds(samples: list[Float32], length: Int32, k: Int32) -> tuple[Int32, Int
     return sync.warp_reduce("min.s32", ptx.order_key(low)), ptx.order_key(best)
 
 
+def just_below(key: Int32) -> Float32:
+    return ptx.from_order_key(key - 2)  # one step down from +0 is -0, which is no lower
+
+
 @cute.jit
 def guess(row: Int64, length: Int32, k: Int32, streamed: Boolean) -> None:
     """One warp sets BINNING, the first histogram's map from scores to bins, and FLOOR, a score just below the range."""
@@ -56,4 +60,4 @@ def guess(row: Int64, length: Int32, k: Int32, streamed: Boolean) -> None:
     width = ptx.fmax(high - low, ptx.fmax(ptx.fabs(low) * 2.0**-12, Float32(1e-30)))
     scale = ptx.fmax(0.7 * ptx.reciprocal(width), Float32(1e-37))
     memory.store(BINNING[0], scale, ptx.fma(-low, scale, Float32(2 / BINS)))
-    memory.store(FLOOR[0], ptx.from_order_key(low_key - 2))  # one step down from +0 is -0, which is no lower
+    memory.store(FLOOR[0], just_below(low_key))

@@ -1,7 +1,7 @@
 """Exact top-k with the index transform. A cluster takes a row, and each of its blocks a contiguous share."""
 
 import math
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import cutlass
 import cutlass.cute as cute
@@ -13,7 +13,8 @@ from dsa_plugin.cute.lengths import origin, row_length
 from dsa_plugin.cute.memory import address
 from dsa_plugin.topk.hopper import candidates, layout
 from dsa_plugin.topk.hopper import team as teams
-from dsa_plugin.topk.hopper.guess import guess
+from dsa_plugin.topk.hopper.candidates import Share
+from dsa_plugin.topk.hopper.guess import guess, just_below
 from dsa_plugin.topk.hopper.layout import FLOOR, PICKS
 from dsa_plugin.topk.hopper.narrow import clear_histogram, narrow, own_run
 from dsa_plugin.topk.hopper.settle import settle
@@ -21,6 +22,22 @@ from dsa_plugin.topk.hopper.team import Team
 
 # One block is done with a row this short before a cluster has exchanged its histograms.
 SOLO_LENGTH = 12 * layout.MAX_THREADS
+
+
+@runtime_checkable
+class SecondPass(Protocol):
+    """Takes a row's scores as estimates. After a first selection, those from a floor up are replaced for a second."""
+
+    def is_for(self, length: Int32) -> Boolean: ...
+
+    def prepare(self) -> None:
+        """Runs beside the guess, in the warps before that one's."""
+
+    def floor(self, team: Team, share: Share, start: Int32, end: Int32, k: Int32) -> Float32:
+        """From the first selection's PICKS, whose readers it awaits."""
+
+    def score(self, share: Share, first: Int32, count: Int32) -> None:
+        """Takes over from `candidates.keep_positions`, and leaves scores and labels."""
 
 
 def _transform(position: Int32, table: Int64 | Int32 | None, page_bits: Int32, offset: Int32) -> Int32:
@@ -42,52 +59,79 @@ def _pick_all(length: Int32, k: Int32, table: Int64 | None, page_bits: Int32, of
 
 
 @cute.jit
-def _select(team: Team, scores: Int64, share: Int32, streamed: Boolean, k: Int32) -> tuple[Int32, Int32]:
+def _select(
+    team: Team, scores: Int64, share: Share, k: Int32, second: SecondPass | None, twice: Boolean
+) -> tuple[Int32, Int32]:
     """Fill this block's part of PICKS, and return where it starts and ends. A floor or a bound of NaN is none."""
-    count, floor = ptx.where(streamed, 0, share), Float32(math.nan)
+    count, floor = ptx.where(share.labelled, 0, share.length), Float32(math.nan)
     candidates.start_fill(scores, count)
-    if streamed:
-        candidates.start_stream(scores, share)
+    if share.labelled:
+        candidates.start_stream(scores, share.length)
         sync.sync_block()
         floor = memory.load(Float32, FLOOR[0])
     cursor, bound, start, end, going = count, floor, Int32(0), Int32(0), Boolean(True)
+    # In the second pass, the candidates before `rescored` have their final scores.
+    again, rescored = Boolean(False), Int32(0)
     while going:
-        if cursor < share:
-            cursor, count = candidates.extend(scores, cursor, share, count, bound)
-        going = cursor < share
+        if cursor < share.length:
+            cursor, count = candidates.extend(scores, cursor, share.length, count, bound)
+        if const_expr(second is not None):  # noqa: SIM102 (only the outer test is made while compiling)
+            if again:
+                count = candidates.keep_positions(share, rescored, count, floor)
+                second.score(share, rescored, count)  # type: ignore[union-attr]
+        going = cursor < share.length
         clear_histogram()
         candidates.pad(count)
         candidates.await_fill()
         selectors, run = Team(ptx.where(going, 1, team.size), ptx.where(going, 0, team.member)), own_run(count)
-        verdict, starved = narrow(selectors, run, k, ~going & (floor >= -math.inf))
+        verdict, starved = narrow(selectors, run, k, ~going & (floor >= -math.inf) & ~again)
         if starved:
             teams.sync_team(team)
             cursor, count, floor, bound, going = Int32(0), Int32(0), Float32(math.nan), Float32(math.nan), Boolean(True)
         else:
             start, end = settle(selectors, run, verdict)
             if going:
-                count, bound = k, ptx.fmax(floor, candidates.shrink(k))
+                # A final score says nothing about which estimates are still worth having.
+                count, rescored, bound = k, k, ptx.where(again, bound, ptx.fmax(floor, candidates.shrink(k)))
+            elif const_expr(second is not None):  # noqa: SIM102
+                if twice & ~again:
+                    floor = second.floor(team, share, start, end, k)  # type: ignore[union-attr]
+                    again, rescored, going = Boolean(True), Int32(0), Boolean(True)
+                    if bound >= floor:  # the list lacks some
+                        cursor, count, bound = Int32(0), Int32(0), just_below(ptx.order_key(floor))
     return start, end
 
 
 @cute.jit
 def _pick_best(
-    team: Team, row: Int64, length: Int32, k: Int32, table: Int64 | None, page_bits: Int32, offset: Int32, out: Int64
+    team: Team,
+    row: Int64,
+    length: Int32,
+    k: Int32,
+    table: Int64 | None,
+    page_bits: Int32,
+    offset: Int32,
+    out: Int64,
+    second: SecondPass | None,
 ) -> None:
-    thread = sync.thread_index()
+    thread, twice = sync.thread_index(), Boolean(False)
     # A little over length / size, without the division.
     even_share = (Int32(Float32(length) * ptx.reciprocal(Float32(team.size))) + 4) & -4
     first, streamed = team.member * even_share, even_share > layout.capacity()
     share, first_page = cutlass.min(even_share, length - first), first >> page_bits
+    if const_expr(second is not None):
+        twice = second.is_for(length)  # type: ignore[union-attr]
+        if twice:
+            second.prepare()  # type: ignore[union-attr]
     if const_expr(table is not None):
-        end_page = ptx.where(streamed, 0, ((first + share - 1) >> page_bits) + 1)
+        end_page = ptx.where(streamed | twice, 0, ((first + share - 1) >> page_bits) + 1)
         for page in cutlass.range(first_page + thread, end_page, layout.threads(), unroll=1):
             memory.async_copy_word(layout.label(page - first_page), table + Int64(4 * page))
     if thread >> 5 == layout.warps() - 2:
         guess(row, length, k, streamed)
-    start, end = _select(team, row + Int64(4 * first), share, streamed, k)
+    start, end = _select(team, row + Int64(4 * first), Share(first, share, streamed), k, second, twice)
 
-    if streamed:
+    if streamed | twice:
         for place in cutlass.range(start + thread, end, layout.threads(), unroll=1):
             position = first + memory.load(Int32, layout.label(memory.load_u16(PICKS[place])))
             memory.store(out + Int64(4 * place), _transform(position, table, page_bits, offset))
@@ -99,8 +143,8 @@ def _pick_best(
     teams.await_readers(team)
 
 
-@cute.kernel
-def dsa_topk(
+@cute.jit
+def take_row(
     mLogits: cute.Tensor,
     mLengths: cute.Tensor,
     mStarts: cute.Tensor | None,
@@ -109,13 +153,10 @@ def dsa_topk(
     mGroups: cute.Tensor | None,
     mOut: cute.Tensor,
     page_bits: Int32,
-    follows_logits: Boolean,
+    second: SecondPass | None,
 ) -> None:
     request, member, k = cute.arch.cluster_idx()[0], cute.arch.block_idx_in_cluster(), mOut.shape[1]
     token, next_n = cute.arch.block_idx()[1], cute.arch.grid_dim()[1]
-    # Our logits kernel lets this one start only after it has waited itself, and it writes nothing but the scores.
-    if ~follows_logits:
-        sync.await_earlier_kernels()
     length = row_length(mLengths, request, token, next_n)
     table_row, first_row = origin(mGroups, request, next_n)
     row, start, offset, table = first_row + token, Int32(0), Int32(0), None
@@ -137,7 +178,25 @@ def dsa_topk(
         if length <= k:
             _pick_all(length, k, table, page_bits, offset, address(mOut, row))
         else:
-            _pick_best(team, scores, length, k, table, page_bits, offset, address(mOut, row))
+            _pick_best(team, scores, length, k, table, page_bits, offset, address(mOut, row), second)
+
+
+@cute.kernel
+def dsa_topk(
+    mLogits: cute.Tensor,
+    mLengths: cute.Tensor,
+    mStarts: cute.Tensor | None,
+    mTable: cute.Tensor | None,
+    mOffsets: cute.Tensor | None,
+    mGroups: cute.Tensor | None,
+    mOut: cute.Tensor,
+    page_bits: Int32,
+    follows_logits: Boolean,
+) -> None:
+    # Our logits kernel lets this one start only after it has waited itself, and it writes nothing but the scores.
+    if ~follows_logits:
+        sync.await_earlier_kernels()
+    take_row(mLogits, mLengths, mStarts, mTable, mOffsets, mGroups, mOut, page_bits, None)
 
 
 @cute.jit

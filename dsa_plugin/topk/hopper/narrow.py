@@ -56,7 +56,7 @@ def own_run(candidates: Int32) -> Run:
     return Run(first, cutlass.max(cutlass.min(candidates - first, length), 0))
 
 
-def _scores(run: Run, vector: Int32) -> list[Float32]:
+def run_scores(run: Run, vector: Int32) -> list[Float32]:
     return memory.load_vector(Float32, VALUES[run.first + 4 * vector])
 
 
@@ -121,11 +121,11 @@ def _push_below(mask: Int32, scores: list[Float32], binning: list[Float32], bin_
 def _split_by_score(team: Team, run: Run, k: Int32) -> tuple[Int32, Int32, Int32, Int32, Int32]:
     binning = memory.load_vector(Float32, BINNING[0], 2)
     for vector in cutlass.range(run.vectors, unroll=1):
-        _count_scores(_scores(run, vector), binning)
+        _count_scores(run_scores(run, vector), binning)
     cut, need, size = _locate(team, k)
     below, not_above = Int32(0), Int32(0)
     for vector in cutlass.range(run.vectors, unroll=1):
-        scores = _scores(run, run.vectors - 1 - vector)
+        scores = run_scores(run, run.vectors - 1 - vector)
         below, not_above = _push_below(below, scores, binning, cut), _push_below(not_above, scores, binning, cut + 1)
     real = ptx.low_bits(run.count)
     return real & ~not_above, real & not_above & ~below, need, size, cut
@@ -134,7 +134,7 @@ def _split_by_score(team: Team, run: Run, k: Int32) -> tuple[Int32, Int32, Int32
 def _keys(run: Run, vector: Int32, undecided: Int32) -> list[tuple[Int32, Boolean]]:
     """Each key of a vector, and whether it is undecided."""
     bits = undecided >> (4 * vector)
-    return [(ptx.order_key(score), (bits & (1 << i)) != 0) for i, score in enumerate(_scores(run, vector))]
+    return [(ptx.order_key(score), (bits & (1 << i)) != 0) for i, score in enumerate(run_scores(run, vector))]
 
 
 def _widen(low: Int32, high: Int32, keys: list[tuple[Int32, Boolean]]) -> tuple[Int32, Int32]:
@@ -189,8 +189,8 @@ def _split_by_key(
 def narrow(team: Team, run: Run, k: Int32, floored: Boolean) -> tuple[Verdict, Boolean]:
     """The histogram must be clear, and the last vector of candidates padded with NaN.
 
-    Among `floored` candidates only NaN is in bin 0. If the other bins hold fewer than k, the floor was too high: the
-    second result is then true, and the verdict void.
+    Among `floored` candidates only NaN and -inf are in bin 0. If the other bins hold fewer than k, the floor was too
+    high: the second result is then true, and the verdict void.
     """
     sure, undecided, need, size, cut = _split_by_score(team, run, k)
     tied, starved = Boolean(False), floored & (cut <= 0)
