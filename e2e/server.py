@@ -6,6 +6,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
@@ -137,22 +138,33 @@ class Server:
         sampling = [{"temperature": 0, "max_new_tokens": count, "ignore_eos": True} for count in new_tokens]
         return list(self.post("/generate", input_ids=prompts, sampling_params=sampling, **options).json())
 
-    def profile_graphs(self, work: Callable[[], object]) -> list[list[GpuEvent]]:
-        """The events of each CUDA graph replay while `work` runs, in order of time."""
+    def profile(
+        self, work: Callable[[], object], keep_as: Path | None = None, host: bool = False
+    ) -> list[list[GpuEvent]]:
+        """The first rank's GPU events while `work` runs, by launch and in order of time.
+
+        `keep_as` receives the profiler's trace, which with `host` has PyTorch's operators too.
+        """
         with tempfile.TemporaryDirectory() as folder:
-            self.post("/start_profile", output_dir=folder, activities=["GPU"], with_stack=False)
+            self.post("/start_profile", output_dir=folder, activities=["GPU", *["CPU"] * host], with_stack=False)
             work()
             self.post("/stop_profile")
             trace = min(Path(folder).rglob("*.json.gz"))  # Each rank writes one.
-            return _graph_replays(json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"])
+            if keep_as:
+                shutil.copy(trace, keep_as)
+            return _launches(json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"])
+
+    def profile_graphs(self, work: Callable[[], object], keep_as: Path | None = None) -> list[list[GpuEvent]]:
+        """Only the replays of CUDA graphs: any other launch has a single event."""
+        return [events for events in self.profile(work, keep_as) if len(events) > 1]
 
 
-def _graph_replays(events: list[Any]) -> list[list[GpuEvent]]:
-    """A graph's nodes all carry the correlation id of its launch; any other launch has a single event."""
+def _launches(events: list[Any]) -> list[list[GpuEvent]]:
+    """A graph's nodes all carry the correlation id of its launch."""
     launches = defaultdict(list)
     for event in sorted((event for event in events if event.get("cat") in _GPU_EVENTS), key=lambda event: event["ts"]):
         launches[event["args"]["correlation"]].append(GpuEvent(event["name"], event["ts"], event["dur"]))
-    return [nodes for nodes in launches.values() if len(nodes) > 1]
+    return list(launches.values())
 
 
 def _free_port() -> int:

@@ -1,12 +1,6 @@
 """The servers that the GPU tests start, the requests that each one answers, and what is kept of the answers."""
 
-import contextlib
-import functools
-import gzip
-import json
 import os
-import tempfile
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -139,14 +133,17 @@ def serve(run, folder):
         details = [reply["meta_info"] for reply in replies]
         draft_outputs = _flush(server, probe_file)["drafts"]
         caches = first_layer_caches(server, probe_file) if run.graphs else []
-        replays, launches = [], []
-        first_turn = functools.partial(server.generate, [FIRST_TURN], [12])
+        second_turns = []
+        turns = (
+            lambda: server.generate([FIRST_TURN], [12]),
+            lambda: second_turns.append(_prefill(server, FIRST_TURN, SECOND_TURN)),
+        )
         if run.profiled:
-            replays = server.profile_graphs(first_turn)
+            replays, launches = server.profile_graphs(turns[0]), server.profile(turns[1])
         else:
-            first_turn()
-        with _profile(server, launches) if run.profiled else contextlib.nullcontext():
-            second_turn = _prefill(server, FIRST_TURN, SECOND_TURN)
+            replays = launches = []
+            for turn in turns:
+                turn()
         decoded_and_prefilled = _decode_and_prefill(server, probe_file) if run.decodes_a_prompt else None
         return Outcome(
             log=server.log.read_text(errors="replace"),
@@ -157,8 +154,8 @@ def serve(run, folder):
             draft_outputs=draft_outputs,
             first_layer_caches=caches,
             graph_kernels=[[event.name for event in replay] for replay in replays],
-            second_turn=second_turn,
-            kernels_outside_graphs=[names[0] for names in launches if len(names) == 1],
+            second_turn=second_turns[0],
+            kernels_outside_graphs=[events[0].name for events in launches if len(events) == 1],
             decoded_and_prefilled=decoded_and_prefilled,
         )
 
@@ -185,21 +182,6 @@ def _decode_and_prefill(server, probe_file):
     _flush(server, probe_file)
     decoded = _values(reply["meta_info"]["output_token_ids_logprobs"])
     return decoded, _prefill(server, GROWING_PROMPT, reply["output_ids"])
-
-
-@contextlib.contextmanager
-def _profile(server, launches):
-    """Adds the kernel names of each launch to `launches`. Only a graph's launch has several."""
-    by_launch = defaultdict(list)
-    with tempfile.TemporaryDirectory() as folder:
-        server.post("/start_profile", output_dir=folder, activities=["GPU"], with_stack=False)
-        yield
-        server.post("/stop_profile")
-        with gzip.open(min(Path(folder).rglob("*.json.gz"))) as trace:
-            for event in json.load(trace)["traceEvents"]:
-                if event.get("cat") == "kernel":
-                    by_launch[event["args"]["correlation"]].append(event["name"])
-    launches += by_launch.values()
 
 
 def _flush(server, probe_file):
