@@ -41,13 +41,15 @@ def fill_prefix_cache(server: Server, prompts: list[list[int]]) -> None:
     server.generate(prompts, [1] * len(prompts))
 
 
-def profile_decode(server: Server, prompts: list[list[int]], steps: int) -> list[list[GpuEvent]]:
+def profile_decode(
+    server: Server, prompts: list[list[int]], steps: int, keep_as: Path | None = None
+) -> list[list[GpuEvent]]:
     def decode() -> None:
         with _GPU:
             # Every request is still running during the timed steps, even if all its drafts are accepted.
             server.generate(prompts, [(TIMED_STEPS + 2) * (steps + 1)] * len(prompts))
 
-    return server.profile_graphs(decode)
+    return server.profile_graphs(decode, keep_as)
 
 
 def profile_steps(server: Server, prompts: list[list[int]], steps: int) -> list[list[list[GpuEvent]]]:

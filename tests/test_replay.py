@@ -1,5 +1,6 @@
 """`python -m e2e.replay`, with SGLang's real client and a mock server; on a GPU, with real servers."""
 
+import gzip
 import importlib.util
 import json
 import re
@@ -58,6 +59,7 @@ def replay(folder, *arguments):
 def test_a_whole_replay(tmp_path, monkeypatch, version, stand_in, steps):
     mock_sglang(monkeypatch, version)
     full = narrow_stand_in(monkeypatch, stand_in)
+    monkeypatch.setattr("e2e.replay.measure.gpu_memory_gib", iter([70.5, 72.0]).__next__)
     trace = tmp_path / "[bold]$_$ :smile:.json"
     trace.write_text(trace_text(user_turns("a" * 96, "bbbb"), [[], *user_turns("c" * 94, "differ", "dddddd")]))
     options = "--stand-in", stand_in, "--trace", trace, "--mtp-steps", steps, "--concurrency", 2, "--output-tokens", 4
@@ -82,11 +84,14 @@ def test_a_whole_replay(tmp_path, monkeypatch, version, stand_in, steps):
         assert 0 < figures["median_tpot_ms"] <= figures["p99_tpot_ms"]
         assert 5 < figures["median_ttft_ms"] <= figures["p99_ttft_ms"]
         assert 0 < figures["output_throughput"] < 400
+        assert figures["start_up_s"] > 0
+        assert figures["cache_ktokens"] == 64
 
     table = (tmp_path / "out/results.txt").read_text()
     assert table in result.stdout
     assert re.search(rf"{steps} +2 +GPU time a step, ms +{step_ms}.00 +{step_ms / 2:.2f} +2.00x", table)
     assert re.search("identical replies +3 of 4", table)
+    assert re.search("GPU memory in use, GiB +72.00 +70.50 ", table)
     assert str(trace) in table
     assert ("block-FP8 weights" in table) == (stand_in == "glm")
     assert all("no experts and random weights" in text for text in (table, document["notes"][-1]))
@@ -94,6 +99,8 @@ def test_a_whole_replay(tmp_path, monkeypatch, version, stand_in, steps):
 
     for log in logs:
         assert_stopped(log)
+        for phase in ("decode2", "prefill"):
+            assert b"traceEvents" in gzip.decompress(log.with_name(f"{log.stem}-{phase}.trace.json.gz").read_bytes())
         assert not Path(launch(log)["arguments"][1]).exists()
     expected = {
         "host": "127.0.0.1",
@@ -254,3 +261,4 @@ def test_a_replay_on_real_servers(tmp_path, monkeypatch):
     for figures in (case["stock"], case["plugin"]):
         assert figures["cache_hit_rate_pct"] > 50
         assert figures["gpu_step_ms"] > 0
+        assert figures["gpu_memory_gib"] > 2

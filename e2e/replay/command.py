@@ -27,7 +27,10 @@ _STAND_IN_NOTE = (
     "The stand-in has no experts and random weights: a real model gains a smaller share. "
     "Its replies are fixed by design, so their agreement says little."
 )
-_STAND_IN_FLAGS = f"--kv-cache-dtype fp8_e4m3 --mem-fraction-static {MEMORY_FRACTION} --chunked-prefill-size 4096"
+_CHUNK = 4096
+# SGLang would capture 50 prefill graphs, most of them for fewer tokens than any turn has.
+_STAND_IN_FLAGS = f"""--kv-cache-dtype fp8_e4m3 --mem-fraction-static {MEMORY_FRACTION}
+    --cuda-graph-bs-prefill {" ".join(map(str, range(256, _CHUNK + 1, 256)))} --chunked-prefill-size {_CHUNK}"""
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -90,7 +93,7 @@ def replay(
             for steps in all_steps:
                 cases += _compare_servers(workload, flags, steps, out, announce)
                 table = write_report(out, setting, cases)  # What is done survives a later failure.
-    print(f"{table}The table, JSON, plot and logs are in {out}")
+    print(f"{table}The table, JSON, plot, profiles and logs are in {out}")
 
 
 def _traces(path: Path | None, levels: list[int], conversations: int | None) -> dict[int, Trace]:

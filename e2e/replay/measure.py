@@ -2,17 +2,22 @@
 
 import itertools
 import statistics
+import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from e2e.decode_time import TIMED_STEPS, fill_prefix_cache, profile_decode, span_us
-from e2e.replay.client import run_client
+from e2e.replay.client import waiting_client
 from e2e.replay.trace import Trace
 from e2e.server import GpuEvent, Server
 
 _TIMEOUT = 3600  # A real checkpoint loads and compiles for a long time.
-_WARM_UP_TOKENS = 3000
+_WARM_UP_TOKENS = 6000  # Past the top-k size, below which SGLang takes shortcuts.
+_TURN_TOKENS = 1400
 _CLIENT_FIGURES = ("median_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "p99_tpot_ms", "output_throughput")
 
 
@@ -37,10 +42,18 @@ def measure(
 ) -> list[Measurement]:
     announce("starting the server")
     switch = "--dsa-plugin" if plugin else "--no-dsa-plugin"
-    with Server(workload.model, log, [*flags, switch], timeout=_TIMEOUT, chat=True) as server, server.lifeline():
+    began = time.monotonic()
+    with ExitStack() as stack:
+        server = stack.enter_context(Server(workload.model, log, [*flags, switch], timeout=_TIMEOUT, chat=True))
+        stack.enter_context(server.lifeline())
+        clients = {
+            concurrency: stack.enter_context(waiting_client(server, trace, concurrency, workload.output_tokens))
+            for concurrency, trace in workload.traces.items()
+        }
         server.wait_until_ready()
+        start_up_s, settings = time.monotonic() - began, server.settings()
         line = server.start_up_line() if plugin else None
-        steps = server.settings()["speculative_num_steps"] or 0
+        steps = settings["speculative_num_steps"] or 0
         measurements = []
         for concurrency, trace in workload.traces.items():
             announce(f"replaying at concurrency {concurrency}")
@@ -48,20 +61,49 @@ def measure(
                 server.post("/tokenize", **turns[0].model_dump()).json()["tokens"]
                 for turns in trace.conversations[:concurrency]
             ]
-            # The client warms up with one conversation. This compiles whatever a full batch needs.
-            server.generate([prompt[:_WARM_UP_TOKENS] for prompt in prompts], [TIMED_STEPS] * len(prompts))
-            result = run_client(server, trace, concurrency, workload.output_tokens)
+            _warm_up(server, prompts)
+            result = clients[concurrency]()
+            figures = {name: result[name] for name in (*_CLIENT_FIGURES, "accept_length")} | {
+                "cache_hit_rate_pct": result["cache_report"]["cache_hit_rate_pct"],
+                "gpu_memory_gib": gpu_memory_gib(),
+                "cache_ktokens": settings["max_total_num_tokens"] / 1000,
+                "start_up_s": start_up_s,
+            }
 
             # Last, while the cache still holds the first turns: their prefill is much of a replay's time.
             announce(f"profiling a step at concurrency {concurrency}")
             fill_prefix_cache(server, prompts)
-            step_ms = median_step_ms(profile_decode(server, prompts, steps))
-            figures = {name: result[name] for name in (*_CLIENT_FIGURES, "accept_length")}
-            figures |= {"gpu_step_ms": step_ms, "cache_hit_rate_pct": result["cache_report"]["cache_hit_rate_pct"]}
+            replays = profile_decode(server, prompts, steps, _profile_file(log, f"decode{concurrency}"))
+            figures["gpu_step_ms"] = median_step_ms(replays)
             texts = iter(result["generated_texts"])
             replies = [list(itertools.islice(texts, len(turns))) for turns in trace.conversations]
             measurements.append(Measurement(steps, concurrency, line, figures, replies))
+        turn = _with_new_end(prompts[0], _TURN_TOKENS)
+        server.profile(lambda: server.generate([turn], [1]), _profile_file(log, "prefill"), host=True)
         return measurements
+
+
+def _warm_up(server: Server, prompts: list[list[int]]) -> None:
+    """Compiles what a first turn, a later one and a shrinking batch need. A shared prefix keeps it short."""
+    first = prompts[0][:_WARM_UP_TOKENS]
+    server.generate([first], [1])
+    server.generate([_with_new_end(first, _TURN_TOKENS)], [1])
+    ends = range(1, len(prompts) + 1)
+    server.generate([_with_new_end(first, end) for end in ends], [TIMED_STEPS + end for end in ends])
+
+
+def _with_new_end(prompt: list[int], tokens: int) -> list[int]:
+    """No longer than the prompt, which is known to fit in the context."""
+    return prompt[:-tokens] + prompt[:tokens]
+
+
+def _profile_file(log: Path, name: str) -> Path:
+    return log.with_name(f"{log.stem}-{name}.trace.json.gz")
+
+
+def gpu_memory_gib() -> float | None:
+    """All that is in use on the first GPU. PyTorch keeps what it frees, so this includes a replay's working memory."""
+    return torch.cuda.device_memory_used(0) / 2**30 if torch.cuda.is_available() else None
 
 
 def median_step_ms(replays: list[list[GpuEvent]]) -> float | None:

@@ -21,6 +21,9 @@ _LABELS = {
     "gpu_step_ms": "GPU time a step, ms",
     "output_throughput": "output tokens a second",
     "cache_hit_rate_pct": "prompt tokens from the cache, %",
+    "cache_ktokens": "cache size, thousands of tokens",
+    "gpu_memory_gib": "GPU memory in use, GiB",
+    "start_up_s": "start-up, s",
 }
 _AGREEMENT = "identical replies"
 
@@ -61,7 +64,7 @@ def write_report(folder: Path, setting: dict[str, Any], cases: list[dict[str, An
 
 
 def _gain(name: str, stock: float | None, plugin: float | None) -> str:
-    if not stock or not plugin or name.endswith("_pct"):
+    if not stock or not plugin or not name.endswith(("_ms", "_throughput")):
         return ""
     return f"{stock / plugin if name.endswith('_ms') else plugin / stock:.2f}x"
 
@@ -74,16 +77,16 @@ def _table(cases: list[dict[str, Any]]) -> Table:
         key = str(case["mtp_steps"]), str(case["concurrency"])
         for name, label in _LABELS.items():
             values = [case[server][name] for server in SERVERS]
-            cells = ("no graphs" if value is None else f"{value:.2f}" for value in values)
+            cells = ("not measured" if value is None else f"{value:.2f}" for value in values)
             table.add_row(*key, label, *cells, _gain(name, *values))
         table.add_row(*key, _AGREEMENT, "", "{identical} of {comparable}".format(**case["replies"]), end_section=True)
     return table
 
 
 def _plot(notes: list[str], cases: list[dict[str, Any]]) -> Figure:
-    figure = Figure(figsize=(16, 8), layout="constrained")
+    figure = Figure(figsize=(16, 11), layout="constrained")
     figure.suptitle("\n".join(notes), parse_math=False)
-    panels = figure.subplots(2, 4).flatten()
+    *panels, legend = figure.subplots(3, 4).flatten()
     for color, steps in enumerate(dict.fromkeys(case["mtp_steps"] for case in cases)):
         series = [case for case in cases if case["mtp_steps"] == steps]
         levels = [str(case["concurrency"]) for case in series]
@@ -95,5 +98,6 @@ def _plot(notes: list[str], cases: list[dict[str, Any]]) -> Figure:
         panels[-1].plot(levels, shares, f"C{color}o-")
     for panel, label in zip(panels, [*_LABELS.values(), f"{_AGREEMENT}, %"], strict=True):
         panel.set(title=label, xlabel="concurrency", ylim=(0, 1.1 * panel.get_ylim()[1]))
-    panels[0].legend()
+    legend.set_axis_off()
+    legend.legend(*panels[0].get_legend_handles_labels(), loc="center")
     return figure

@@ -49,7 +49,7 @@ class Handler(BaseHTTPRequestHandler):
         answers = {
             "/v1/models": {"data": [{"id": options.model_path}]},
             "/model_info": {"tokenizer_path": options.model_path},
-            "/server_info": {"speculative_num_steps": options.speculative_num_steps},
+            "/server_info": {"speculative_num_steps": options.speculative_num_steps, "max_total_num_tokens": 64000},
         }
         self.reply(json.dumps(answers[self.path]))
 
