@@ -1,6 +1,7 @@
 """Selection shared among ranks, against the same selection on one."""
 
 import functools
+import re
 from unittest import mock
 
 import pytest
@@ -15,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import dsa_plugin
 from dsa_plugin.selection import sharding
 from dsa_plugin.selection.sharding import Sharding
+from e2e import shard_time
 
 K = 16
 HEADS = 4
@@ -170,3 +172,13 @@ def test_eight_slices_of_a_decode_batch_on_the_kernels(gpu_backend, requests, ne
     picks, shares = in_turn(case, 8)
     assert len(shares) == 8
     assert torch.equal(picks, case(dsa_plugin))
+
+
+def test_the_assumed_gather_moves_seven_whole_shares():
+    assert shard_time.gather_us(rows=20, latency_us=10, gigabytes_per_second=1) == 10 + 7 * 3 * 8192 / 1000
+
+
+@pytest.mark.gpu
+def test_the_projection_has_a_row_for_each_case(capsys):
+    shard_time.main()
+    assert len(re.findall(r"^\S+/n\d+/\S+( +\d+\.\d+){4}x$", capsys.readouterr().out, re.MULTILINE)) == 16
