@@ -102,7 +102,7 @@ def _profile_file(log: Path, name: str) -> Path:
 
 
 def gpu_memory_gib() -> float | None:
-    """All that is in use on the first GPU. PyTorch keeps what it frees, so this includes a replay's working memory."""
+    """All that is in use on the first GPU. That includes the working memory which PyTorch has cached."""
     return torch.cuda.device_memory_used(0) / 2**30 if torch.cuda.is_available() else None
 
 
