@@ -38,10 +38,6 @@ class Split8Indexer(_RotatingIndexer):
         # For a pass that makes no queries. Start-up puts the index writer's kernel here, along with `prepare_index`.
         self.store_keys: Callable[..., None] = functools.partial(write_index_keys, index_format="split8")
 
-    def _aiter_fused_fp8_active(self, forward_batch: Any) -> bool:
-        """In prefill too."""
-        return self.prepare_index is not None
-
     def _quantize_query(self, query: torch.Tensor, act_quant: Any) -> tuple[torch.Tensor, torch.Tensor]:
         return split8.quantize(query.contiguous(), MIN_AMAX)
 

@@ -47,9 +47,7 @@ class PluginIndexer(Indexer):
 
     # SGLang made these two for AMD's fused writer. They replace all that lies between the input and the logits.
     def _aiter_fused_fp8_active(self, forward_batch: Any) -> Any:
-        if self.prepare_index is None:
-            return super()._aiter_fused_fp8_active(forward_batch)
-        return is_decode_phase(forward_batch.forward_mode)
+        return self.prepare_index is not None or super()._aiter_fused_fp8_active(forward_batch)
 
     def _aiter_fused_fp8_prepare_and_store(
         self, x: Any, q_lora: torch.Tensor, positions: torch.Tensor, forward_batch: Any, layer_id: int, **options: Any

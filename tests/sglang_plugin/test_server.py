@@ -268,6 +268,8 @@ def test_prefill_runs_our_kernels(outcome_of, run):
     kernels, ours = outcome_of(run).kernels_outside_graphs, our_prefill_stages(run)
     assert stages_in(kernels, OUR_KERNELS) == ours
     assert stages_in(kernels, STOCK_PREFILL_KERNELS) == set(OUR_KERNELS) - ours
+    if run in GRAPH_RUNS:
+        assert stages_in(kernels, OUR_WRITERS) == our_writers(run)
     if run.baseline.kernels == "stock":
         stock = outcome_of(run.baseline).kernels_outside_graphs
         assert (stages_in(stock, STOCK_PREFILL_KERNELS), stages_in(stock, OUR_KERNELS)) == (set(OUR_KERNELS), set())

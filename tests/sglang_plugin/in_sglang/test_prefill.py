@@ -72,7 +72,7 @@ def test_a_prefill_graph_gets_its_picks_in_place(start):
     rank = start(FP8)
     backend, indexer = rank.target_backend(), rank.indexer
     step = prefill(rank, backend)
-    indexer.use_dsa_indexer_fusion = True
+    indexer.use_dsa_indexer_fusion, indexer.prepare_index = True, None
     indexer._fused_q_prepare_and_store = lambda *_, **__: (step.index_q, step.weights)
     picks = step.select_in_graph(backend, *torch.empty(3, len(step.rows), 16))
     assert torch.equal(picks, step.expected_slots())

@@ -88,9 +88,17 @@ if os.environ["SGLANG_VERSION_UNDER_TEST"] == "1.0.1":
         )
 
     @pytest.mark.parametrize("model", [DEEPSEEK_V32, GLM_5], ids=["neox", "interleaved"])
-    @pytest.mark.parametrize(("mode", "next_n"), [(ForwardMode.DECODE, 1), (ForwardMode.TARGET_VERIFY, 4)])
-    def test_the_indexers_forward_runs_on_the_index_writer(start, model, mode, next_n):
-        rank = start(mtp(3) if next_n > 1 else "", model)
+    @pytest.mark.parametrize(
+        ("mode", "next_n", "prefill_graph"),
+        [
+            (ForwardMode.DECODE, 1, False),
+            (ForwardMode.TARGET_VERIFY, 4, False),
+            (ForwardMode.EXTEND, 9, False),
+            (ForwardMode.EXTEND, 9, True),
+        ],
+    )
+    def test_the_indexers_forward_runs_on_the_index_writer(start, model, mode, next_n, prefill_graph):
+        rank = start(mtp(3) if mode.is_target_verify() else "", model)
         backend, step = rank.target_backend(), Traffic(rank).step(mode, {1: 300, 4: 70}, next_n)
         indexer, rows = rank.indexer, 2 * next_n
         for weight in indexer.parameters():
@@ -119,10 +127,12 @@ if os.environ["SGLANG_VERSION_UNDER_TEST"] == "1.0.1":
             mock.patch("sglang.srt.layers.attention.dsa.dsa_indexer._is_xpu", True),  # Any device but a CPU.
             forward_context(ForwardContext(attn_backend=backend)),
         ):
-            picks = indexer.forward_cuda(x, q_lora, positions, step.batch, 0)
+            if prefill_graph:
+                picks = step.select_in_graph(backend, x, q_lora, positions)
+            else:
+                picks = indexer.forward_cuda(x, q_lora, positions, step.batch, 0)
         assert torch.equal(cache, expected_cache)
         assert torch.equal(picks, step.select(backend))
-        assert not indexer._aiter_fused_fp8_active(SimpleNamespace(forward_mode=ForwardMode.EXTEND))
 
     def test_the_overlapped_layer_turns_and_stores_once(start):
         rank = start(FP8)
