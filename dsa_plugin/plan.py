@@ -150,16 +150,3 @@ def make_plan(config: DSAConfig, shape: ModelShape, device: torch.device | str, 
         config.index_format,
         limit if shape.prefill else None,
     )
-
-
-def stock_attention_is_faster(shape: ModelShape, rows: int) -> bool:
-    """Whether to leave this many query rows to SGLang's kernel.
-
-    On an H100, FlashAttention-3 is ahead at most row counts past these limits; FlashMLA, for FP8, at none.
-    """
-    return shape.kv_format == "bf16" and ((shape.heads > 64 and rows > 48) or (shape.heads > 32 and rows > 170))
-
-
-def stock_attends_faster_in_prefill(shape: ModelShape) -> bool:
-    """Whether `auto` leaves prefill's attention to SGLang on Hopper. FlashMLA pads the heads to 64."""
-    return shape.kv_format == "bf16" and shape.heads > 16

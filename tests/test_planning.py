@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from dsa_plugin import DSAConfig
 from dsa_plugin.attention import cute_dsl as attention
+from dsa_plugin.attention.partition import Launch, partition
 from dsa_plugin.lengths import row_lengths
 from dsa_plugin.logits.expansion import plan_expansion
-from dsa_plugin.plan import ModelShape, make_plan, stock_attention_is_faster
+from dsa_plugin.plan import ModelShape, make_plan
 from dsa_plugin.topk.cute_dsl import cluster_size
 
 
@@ -57,19 +58,9 @@ def test_a_plan_lists_only_its_models_kernels(monkeypatch):
     assert {variant[:2] for variant in parameters["attention"] if len(variant) > 1} == {("fp8", 8)}
 
 
-@pytest.mark.parametrize(
-    ("kv_format", "heads", "rows", "stock"),
-    [
-        ("bf16", 128, 48, False),
-        ("bf16", 128, 64, True),
-        ("bf16", 64, 128, False),
-        ("bf16", 64, 200, True),
-        ("bf16", 32, 400, False),
-        ("fp8", 128, 400, False),
-    ],
-)
-def test_only_wide_bf16_attention_is_left_to_stock(kv_format, heads, rows, stock):
-    assert stock_attention_is_faster(ModelShape(64, heads, kv_format=kv_format), rows) == stock
+@pytest.mark.parametrize(("kv_format", "heads", "block_heads"), [("bf16", 16, 16), ("bf16", 32, 64), ("fp8", 32, 32)])
+def test_a_prefill_on_16_bit_tokens_is_padded_to_wide_blocks(kv_format, heads, block_heads):
+    assert partition(kv_format, 132 * 16, heads, 2048, 132) == (Launch(132 * 16, block_heads, 1),)
 
 
 @pytest.mark.parametrize("next_n", range(1, 9))

@@ -9,11 +9,11 @@ from dsa_plugin.attention.hopper import MERGE_TEAMS, RECORD_BYTES
 from dsa_plugin.attention.interface import AttentionProblem
 from dsa_plugin.attention.partition import (
     Launch,
-    block_head_counts,
     can_pair,
     merge_blocks_per_sm,
     merge_teams,
     partition,
+    sparse_head_counts,
 )
 from dsa_plugin.backends import hopper_refusal, sm_count
 from dsa_plugin.cute.cache import Kernel
@@ -38,7 +38,7 @@ def _merge_kernel(teams: int) -> Kernel:
 
 def kernels(kv_format: str, heads: int) -> list[Kernel]:
     """Every kernel that some batch size can need."""
-    sizes = block_head_counts(heads)
+    sizes = sparse_head_counts(kv_format, heads)
     attend = [_attend_kernel(kv_format, size, split, False) for size in sizes for split in (False, True)]
     if can_pair(kv_format, heads):
         attend.append(_attend_kernel(kv_format, sizes[-1], False, True))

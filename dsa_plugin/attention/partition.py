@@ -8,7 +8,7 @@ from dsa_plugin.attention.hopper import BLOCK_HEADS, MAX_SPLITS, MERGE_TEAMS, PR
 from dsa_plugin.formats.kv_cache import TOKEN_BYTES
 
 # What a block takes for a tile when memory keeps up, by format and heads a block.
-_TILE_US = {"fp8": {8: 1.03, 16: 1.32, 32: 1.5, 64: 2.09}, "bf16": {8: 1.48, 16: 1.5, 32: 1.91, 64: 2.34}}
+_TILE_US = {"fp8": {8: 1.03, 16: 1.32, 32: 1.5, 64: 2.09}, "bf16": {8: 1.48, 16: 1.5, 32: 1.91, 64: 1.8}}
 _START_US = 2.3
 _GATHER_BYTES_PER_US = 2.83e6
 _MERGE_US = 2.25
@@ -28,6 +28,11 @@ def block_head_counts(heads: int) -> list[int]:
     return [size for size in BLOCK_HEADS if size == 8 or size < 2 * heads]
 
 
+def sparse_head_counts(kv_format: str, heads: int) -> list[int]:
+    """On 16-bit tokens a block of 64 is faster than one of 32, even when half of it is padding."""
+    return block_head_counts(BLOCK_HEADS[-1] if kv_format == "bf16" and heads > 16 else heads)
+
+
 def can_pair(kv_format: str, heads: int) -> bool:
     """Whether two blocks fit an SM. Each is slower, but together they hide each other's latencies."""
     return kv_format == "fp8" and heads <= 16
@@ -45,7 +50,7 @@ def merge_blocks_per_sm(blocks: int, sms: int) -> int:
 @functools.lru_cache(maxsize=4096)
 def partition(kv_format: str, rows: int, heads: int, k: int, sms: int) -> tuple[Launch, ...]:
     """The fastest launches, for consecutive rows. Those that would start a nearly empty wave get their own."""
-    tiles, sizes = -(-k // TILE), block_head_counts(heads)
+    tiles, sizes = -(-k // TILE), sparse_head_counts(kv_format, heads)
     if rows >= PREFILL_ROWS and can_pair(kv_format, heads):
         return (Launch(rows, sizes[-1], 1, paired=True),)
 
@@ -66,4 +71,4 @@ def partition(kv_format: str, rows: int, heads: int, k: int, sms: int) -> tuple[
         rest = rows % max(1, sms // blocks_per_row(launch))
         if launch.block_heads == sizes[-1] and launch.splits <= 2 and 0 < rest < rows:
             choices.append((launch._replace(rows=rows - rest), *partition(kv_format, rest, heads, k, sms)))
-    return min(choices, key=lambda launches: sum(map(microseconds, launches)))
+    return min(choices, key=lambda launches: sum(map(microseconds, launches)) + _START_US * len(launches))

@@ -37,7 +37,7 @@ class PluginBackend(DeepseekSparseAttnBackend):
         self._shadow = shadow.report() if self.takeover.shadowed else None
         self._model = "draft" if model_runner.is_draft_worker else "target"
         # Stock prepares metadata for the route that it finds here, so its own stays if it will ever attend.
-        if self.takeover.attends and not (self.takeover.stock_attention_rows or self._shadow):
+        if self.takeover.attends and not self._shadow:
             self.dsa_decode_impl = _PLUGIN_ROUTE
         if self.takeover.attends_in_prefill and not self._shadow:
             self.dsa_prefill_impl, self.enable_auto_select_prefill_impl = _PLUGIN_ROUTE, False
@@ -107,7 +107,7 @@ class PluginBackend(DeepseekSparseAttnBackend):
     ) -> Any:
         mode = forward_batch.forward_mode
         run = functools.partial(forward, q, k, v, layer, forward_batch, *args, **kwargs)
-        if not (self.takeover.attends_at(len(q)) if is_decode_phase(mode) else self.takeover.attends_in_prefill):
+        if not (self.takeover.attends if is_decode_phase(mode) else self.takeover.attends_in_prefill):
             return run()
         with self._plugin_route():
             output = run()

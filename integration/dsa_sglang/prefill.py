@@ -2,10 +2,8 @@
 
 from sglang.srt.runtime_context import get_server_args
 
-from dsa_plugin import plan
 from dsa_plugin.config import DSAConfig
 from dsa_sglang import compat, gpu, stock_gaps
-from dsa_sglang.takeover import ATTENTION_FIELDS, requests
 
 # These wrap other libraries' decode kernels, which may compile again at prefill's row counts.
 _ADAPTERS = ("deep_gemm", "flashinfer")
@@ -17,15 +15,12 @@ def why_not_selection(config: DSAConfig, logits: str, topk: str) -> str | None:
     return _why_not_these_kernels(logits, topk) or compat.why_no_prefill_selection()
 
 
-def why_not_attention(config: DSAConfig, shape: plan.ModelShape, attention: str, stock_kernel: str) -> str | None:
+def why_not_attention(attention: str, stock_kernel: str) -> str | None:
     if stock_gaps.lacks_attention(stock_kernel):
         return None
     if named := get_server_args().dsa_prefill_backend:
         return f"the server names the prefill kernel {named}"
-    if reason := _why_not_these_kernels(attention):
-        return reason
-    slower = plan.stock_attends_faster_in_prefill(shape) and not requests(config, ATTENTION_FIELDS)
-    return "it is faster at this shape" if slower else None
+    return _why_not_these_kernels(attention)
 
 
 def _why_not_these_kernels(*kernels: str) -> str | None:

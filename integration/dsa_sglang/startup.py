@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from dsa_plugin.config import DSAConfig
-from dsa_plugin.plan import Plan, stock_attention_is_faster
+from dsa_plugin.plan import Plan
 from dsa_sglang import allow_list, prefill, prologue, ranks
 from dsa_sglang.stages import Stages
 from dsa_sglang.takeover import Takeover
@@ -42,22 +42,14 @@ def _complete(choice: Takeover, stages: Stages, backend: Any, runner: Any) -> Ta
     if not choice.stages:
         return choice
     index_writer, kv_writer, projections = prologue.choose(stages.config, backend, runner)
-    shape = stages.shape
     if choice.selects:
         why_not = prefill.why_not_selection(stages.config, str(choice.logits), str(choice.topk))
         choice = dataclasses.replace(choice, index_writer=index_writer, why_not_prefill_selection=why_not)
     if not choice.attends:
         return choice
-    row_counts = range(1, backend.req_to_token.shape[0] * max(shape.next_ns) + 1)
-    fastest = stages.config.attention_backend == "auto"
     return dataclasses.replace(
         choice,
         kv_writer=kv_writer,
         projections=projections,
-        stock_attention_rows=frozenset(
-            rows for rows in row_counts if fastest and stock_attention_is_faster(shape, rows)
-        ),
-        why_not_prefill_attention=prefill.why_not_attention(
-            stages.config, shape, str(choice.attention), backend.dsa_prefill_impl
-        ),
+        why_not_prefill_attention=prefill.why_not_attention(str(choice.attention), backend.dsa_prefill_impl),
     )

@@ -43,8 +43,6 @@ class Takeover:
     kv_writer: str | Stock = _WITH_ITS_STAGE
     # MLA's query projections, RoPE and KV write.
     projections: str | Stock = _WITH_ITS_STAGE
-    # Row counts at which stock's attention kernel is the faster one.
-    stock_attention_rows: frozenset[int] = frozenset()
     index_format: str = "fp8"
     # Why stock keeps, in prefill, a stage that is the plugin's in the other phases.
     why_not_prefill_selection: str | None = None
@@ -89,10 +87,6 @@ class Takeover:
     def attends_in_prefill(self) -> bool:
         return self.attends and not self.why_not_prefill_attention
 
-    def attends_at(self, rows: int) -> bool:
-        """In decode, verify and draft."""
-        return self.attends and rows not in self.stock_attention_rows
-
     def require(self, config: DSAConfig) -> None:
         """Stops the process if `config` sets anything for a stage that stays on stock."""
         for kernel, fields in ((self.logits, SELECTION_FIELDS), (self.attention, ATTENTION_FIELDS)):
@@ -108,13 +102,10 @@ class Takeover:
     def __str__(self) -> str:
         if self.logits == self.attention and not self.attends:
             return f"every stage is {self.attention}{self._failures()}"
-        attention = str(self.attention)
-        if rows := self.stock_attention_rows:
-            attention += f" (stock at {len(rows)} row counts from {min(rows)} to {max(rows)}, where it is faster)"
         sharding = "; indexer rows: sharded over attention-TP ranks" if self.shards_rows else ""
         shadow = "; shadow: stock runs beside the plugin" if self.shadowed else ""
         return (
-            f"decode, verify and draft: logits={self.logits}, top-k={self.topk}, attention={attention}; "
+            f"decode, verify and draft: logits={self.logits}, top-k={self.topk}, attention={self.attention}; "
             f"index writer={self.index_writer}, KV writer={self.kv_writer}, projections={self.projections}; "
             f"prefill: {self._prefill()}{sharding}{shadow}{self._failures()}"
         )

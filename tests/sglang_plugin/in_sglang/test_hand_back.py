@@ -11,7 +11,6 @@ import torch
 from rank import FP8, mtp
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_context, get_parallel
-from traffic import Traffic
 
 from dsa_plugin import plan
 from dsa_sglang.takeover import Takeover
@@ -272,15 +271,6 @@ def test_the_defaults_on_a_hopper(start, start_up_lines, decide_for_gpu, sglang_
     assert (backend.dsa_prefill_impl, backend.dsa_decode_impl) == ("fa3", "fa3")
     (line,) = start_up_lines()
     assert ("index writer=triton, KV writer=triton" in line) == (sglang_version == "1.0.1")
-
-
-def test_a_named_attention_backend_serves_every_row_count(start):
-    rank = start(ASK_FOR_ATTENTION)
-    with mock.patch("dsa_sglang.startup.stock_attention_is_faster", return_value=True):
-        backend = rank.target_backend()
-    step = Traffic(rank).step(ForwardMode.DECODE, {0: 200})
-    backend.init_forward_metadata(step.batch)
-    step.check(backend)
 
 
 def test_a_backend_that_cannot_run_stops_the_server(start):

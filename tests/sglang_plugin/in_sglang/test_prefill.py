@@ -8,13 +8,11 @@ from rank import FP8, INDEX_FORMAT_FLAGS, PAGE, TOP_K, mtp, stock_class
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from traffic import Traffic
 
-from dsa_plugin import plan
 from e2e.stand_in import DEEPSEEK_V32, GLM_5
 
 EXTEND = ForwardMode.EXTEND
 # A whole prompt, a later chunk, and one token after a prefix hit or of a request that is decoding.
 PROMPTS, NEW_TOKENS = {5: TOP_K + 12, 2: 322, 7: 4 * PAGE + 1}, [TOP_K + 12, 67, 1]
-FASTER = "stock (it is faster at this shape)"
 
 
 def prefill(rank, backend, mode=EXTEND, lengths=PROMPTS, new_tokens=NEW_TOKENS, **padding):
@@ -127,24 +125,6 @@ def assert_stock_selects(rank, backend):
     stock.assert_called_once()
     assert backend._plan.prefill_next_n is None
     prefill(rank, backend, ForwardMode.DECODE, new_tokens=1).check(backend)
-
-
-def test_attention_can_be_left_to_stock_alone(start, start_up_lines, monkeypatch):
-    monkeypatch.setattr(plan, "stock_attends_faster_in_prefill", lambda _shape: True)
-    rank = start()
-    backend = rank.target_backend()
-    step = prefill(rank, backend)
-    with mock.patch.object(stock_class(backend), "_forward_flashmla_sparse") as stock:
-        assert step.attend(backend, step.select(backend)) is stock.return_value
-    assert prefill_of(start_up_lines()[0]) == f"logits=torch, top-k=torch, attention={FASTER}"
-    assert start("--dsa-plugin-attention-backend torch").target_backend().takeover.attends_in_prefill
-
-
-def test_decodes_row_counts_for_stock_do_not_apply(start):
-    rank = start(FP8)
-    with mock.patch("dsa_sglang.startup.stock_attention_is_faster", return_value=True):
-        backend = rank.target_backend()
-    prefill(rank, backend, new_tokens=[1, 1, 1]).check(backend)
 
 
 def test_a_changed_seam_costs_only_prefills_selection(start, start_up_lines, monkeypatch):

@@ -204,24 +204,6 @@ def test_the_index_cache_is_fetched_on_every_call(start):
         assert hicache.wait_until.call_count == call
 
 
-@pytest.mark.parametrize(("kv", "kernel"), [(FP8, "flashmla_kv"), ("", "fa3")], ids=["fp8", "bf16"])
-def test_row_counts_where_stock_is_faster_attend_on_stock(start, start_up_lines, kv, kernel):
-    rank = start(kv)
-    with mock.patch("dsa_sglang.startup.stock_attention_is_faster", lambda _shape, rows: 3 <= rows <= 5):
-        backend = rank.target_backend()
-    assert "attention=torch (stock at 3 row counts from 3 to 5, where it is faster)" in start_up_lines()[0]
-
-    traffic, stock = Traffic(rank), stock_class(backend)
-    large, small = traffic.step(DECODE, LENGTHS), traffic.step(DECODE, {1: 300})
-    with mock.patch.object(stock, "_compute_flashmla_metadata"), mock.patch.object(stock, f"_forward_{kernel}") as spy:
-        for _ in range(2):
-            backend.init_forward_metadata(large.batch)
-            assert (backend.forward_metadata.flashmla_metadata is not None) == (kernel == "flashmla_kv")
-            assert large.attend(backend, large.select(backend)) is spy.return_value
-            backend.init_forward_metadata(small.batch)
-            small.check(backend)
-
-
 def test_a_named_decode_kernel_gets_the_plugins_picks(start):
     rank = start("--dsa-decode-backend fa3")
     backend, step = rank.target_backend(), Traffic(rank).step(DECODE, LENGTHS)
