@@ -102,8 +102,9 @@ def test_a_long_request_among_short_ones_with_rising_scores(target, kv_format):
 
 
 @pytest.mark.parametrize("query_size", [0, 1e-4, 65_504])
-def test_fp16_values_at_their_maximum(target, query_size):
-    inputs = dense([50, 333, 1000], target.device, "fp16", 2, 4)
+@pytest.mark.parametrize("heads", [4, 32])
+def test_fp16_values_at_their_maximum(target, query_size, heads):
+    inputs = dense([50, 333, 1000], target.device, "fp16", 2, heads)
     inputs.kv_cache.copy_(inputs.kv_cache.sign() * 65_504)
     inputs.kv_cache[..., :128], inputs.kv_cache[..., 128:256] = 65_504, -65_504
     inputs.q.copy_(inputs.q.sign() * query_size)

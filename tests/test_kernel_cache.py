@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from dsa_plugin.cute import cache
 from dsa_plugin.cute.cache import Kernel
 from dsa_plugin.dense import cute_dsl as dense
 from dsa_plugin.logits import cute_dsl as logits
+from dsa_plugin.selection import cute_dsl as selection
 from dsa_plugin.topk import cute_dsl as topk
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("cutlass"), reason="needs the CuTe DSL compiler")
@@ -31,6 +33,9 @@ COVER = [
         logits.kernel(heads, next_n, 64, torch.float32, "mxfp4", query_format, "paged")
         for heads, next_n, query_format in ((16, 2, "mxfp4"), (32, 3, "fp8"), (64, 8, "mxfp4"))
     ),
+    # With split8 keys, the largest variants. Again the simulator's tests compile more.
+    logits.kernel(64, 8, 64, torch.float32, "split8", "fp8", "ragged"),
+    *selection.two_pass_kernels(64, 128),
     *(
         topk.kernel(paged, starts, not paged and shifted, False)
         for paged, shifted in ((True, False), (False, False), (False, True))
@@ -100,3 +105,10 @@ def test_the_key_follows_the_source(folder, monkeypatch):
         source.write_text(text)
         keys.append(cache._fingerprint.__wrapped__("topk/hopper"))
     assert keys[0] == keys[2] != keys[1]
+
+
+def test_the_key_covers_the_other_kernels_that_one_is_built_on():
+    for source in cache._PACKAGE.glob("*/hopper/*.py"):
+        own = f"{source.parents[1].name}/hopper"
+        imported = {f"{stage}/hopper" for stage in re.findall(r"from dsa_plugin\.(\w+)\.hopper", source.read_text())}
+        assert imported <= {own, *cache._BUILT_ON.get(own, ())}, source

@@ -34,7 +34,7 @@ def broken_topk(hopper, monkeypatch):
     monkeypatch.setattr(cute_dsl, "run", run)
 
 
-@pytest.mark.parametrize("index_format", ["fp8", "mxfp4"])
+@pytest.mark.parametrize("index_format", ["fp8", "mxfp4", "split8"])
 def test_right_kernels_pass_and_leave_the_seed_alone(hopper, index_format):
     seed = torch.get_rng_state()
     plan, faults = checked_plan(DSAConfig(index_format=index_format), SHAPE, CPU)
@@ -63,8 +63,9 @@ def test_the_engines_default_dtype_changes_nothing(hopper):
         ),
         ("logits", "fp8", r"abs\.f32", "tanh.approx.f32", "raised KernelFault"),
         ("attention", "fp8", r"ex2\.approx\.ftz\.f32", "abs.f32", "output for 3 rows is off"),
+        ("top-k", "split8", r"ld\.global\.s8 (\S+), \S+;", r"mov.b32 \1, 0;", "two passes miss"),
     ],
-    ids=["no ReLU", "wide keys not scored again", "does not launch", "no softmax"],
+    ids=["no ReLU", "wide keys not scored again", "does not launch", "no softmax", "no margin"],
 )
 def test_a_broken_kernel_is_caught(hopper, stage, index_format, pattern, replacement, message):
     hopper.edit_ptx = lambda ptx: re.sub(pattern, replacement, ptx)
@@ -116,7 +117,9 @@ def test_doctor_fails_on_a_bad_setting():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("index_format", "kv_format"), [("fp8", "fp8"), ("fp8", "bf16"), ("mxfp4", "fp8")])
+@pytest.mark.parametrize(
+    ("index_format", "kv_format"), [("fp8", "fp8"), ("fp8", "bf16"), ("mxfp4", "fp8"), ("split8", "fp8")]
+)
 @pytest.mark.parametrize(("index_heads", "heads"), [(32, 8), (64, 16), (64, 128)])
 def test_the_served_models_pass_on_a_gpu(index_format, kv_format, index_heads, heads):
     shape = ModelShape(index_heads, heads, kv_format=kv_format, next_ns=(4, 6), prefill=True)
@@ -125,7 +128,7 @@ def test_the_served_models_pass_on_a_gpu(index_format, kv_format, index_heads, h
 
 
 @pytest.mark.gpu(portable=True)
-@pytest.mark.parametrize(("index_format", "kv_format"), [("fp8", "fp8"), ("mxfp4", "bf16")])
+@pytest.mark.parametrize(("index_format", "kv_format"), [("fp8", "fp8"), ("mxfp4", "bf16"), ("split8", "fp8")])
 def test_the_portable_kernels_pass_as_an_a100_would_run_them(monkeypatch, index_format, kv_format):
     """It has no e4m3 instructions and no dependent launch."""
     monkeypatch.setattr(launch, "gpu_of", lambda _device: launch.Gpu((8, 0), 108))

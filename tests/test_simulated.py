@@ -185,9 +185,14 @@ def test_dense_attention(kv_format, next_n, heads):
 @pytest.mark.parametrize("sms", [4, 60])
 def test_dense_attention_with_few_splits_and_with_many(hopper, sms):
     hopper.sms = sms
-    dense.test_fp16_values_at_their_maximum(TARGET, 1e-4)
+    dense.test_fp16_values_at_their_maximum(TARGET, 1e-4, 4)
     dense.dense([3000], "cpu", "fp16", heads=2, page_size=48).check("cute_dsl")
     dense.test_a_length_for_each_row(TARGET, "fp8")
+
+
+@pytest.mark.parametrize("query_size", [1e-4, 65_504])
+def test_wide_blocks_at_fp16s_maximum(query_size):
+    dense.test_fp16_values_at_their_maximum(TARGET, query_size, 32)
 
 
 def dense_splits(lengths, splits, per_wave):

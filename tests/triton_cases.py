@@ -184,13 +184,15 @@ def test_dense_attention(pose, kv_format, sms):
 
 
 def test_dense_attention_at_its_limits():
-    dense.test_fp16_values_at_their_maximum(TARGET, 1e-4)
+    dense.test_fp16_values_at_their_maximum(TARGET, 1e-4, 4)
     dense.test_a_page_outside_the_cache_holds_no_tokens(TARGET)
     dense.test_a_length_past_the_table_stops_there(TARGET)
     dense.test_views(TARGET, "fp8")
 
 
-@pytest.mark.parametrize(("architecture", "index_format", "kv_format"), [(80, "fp8", "fp8"), (89, "mxfp4", "bf16")])
+@pytest.mark.parametrize(
+    ("architecture", "index_format", "kv_format"), [(80, "fp8", "fp8"), (89, "mxfp4", "bf16"), (90, "split8", "fp8")]
+)
 def test_the_self_check_passes(pose, architecture, index_format, kv_format):
     pose(architecture, sms=3)
     backends = {f"{stage}_backend": "triton" for stage in ("logits", "topk", "attention")}

@@ -86,6 +86,10 @@ def reciprocal(x: Float32) -> Float32:
     return compute("rcp.approx.ftz.f32 $0, $1;", Float32, x)
 
 
+def floor(x: Float32) -> Float32:
+    return compute("cvt.rmi.f32.f32 $0, $1;", Float32, x)
+
+
 def square_root(x: Float32) -> Float32:
     return compute("sqrt.approx.ftz.f32 $0, $1;", Float32, x)
 

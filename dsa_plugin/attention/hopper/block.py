@@ -17,7 +17,8 @@ MATH_THREADS = WARPGROUP + VALUE_THREADS
 NO_PEAK = -1e30
 # Of the weights, and of what goes with them.
 BUFFERS = 2
-# Registers a thread, by heads a block. With few heads the scorer holds the queries; with many the outputs are large.
+# Registers a thread, by heads a block: scoring, adding values, gathering.
+# With few heads the scorer holds the queries; with many the outputs are large.
 _REGISTERS = {8: (184, 144, 40), 16: (232, 120, 40), 32: (200, 136, 40), 64: (136, 176, 24)}
 _PAIRED_REGISTERS = (104, 64, 24)
 # Too many to leave any for a gathering warpgroup.

@@ -86,11 +86,7 @@ def _hide(
 def _moved_peak(logs: list[Float32], peak: Float32) -> Float32:
     """A whole number, so that a decay is a power of two, which bf16 holds."""
     highest = sync.butterfly(ptx.fmax, ptx.chain(ptx.fmax, logs), (1, 2))
-    return ptx.where(
-        highest - peak > LOG2_MAX_WEIGHT,
-        ptx.compute("cvt.rmi.f32.f32 $0, $1;", Float32, highest) - LOG2_FRESH_WEIGHT,
-        peak,
-    )
+    return ptx.where(highest - peak > LOG2_MAX_WEIGHT, ptx.floor(highest) - LOG2_FRESH_WEIGHT, peak)
 
 
 def _publish_weights(
@@ -141,7 +137,7 @@ def score(block: cutlass.Constexpr, work: Work, softmax_scale: Float32) -> None:
             _hand_over(block, tile - 1)
             logs = [dot * factor for dot in wgmma.finish(dots)]
             picked = picked_words(block, stage)
-            partial = picked[0] & picked[1] != -1
+            partial = (picked[0] & picked[1]) != -1
             if const_expr(work.common_tokens is not None):
                 partial |= (work.first_tile + tile + 1) * TILE > work.common_tokens
             if partial:

@@ -47,7 +47,9 @@ def pipeline(columns: int, half_tiles: bool) -> Pipeline:
     return Pipeline(scorers, 2 if scorers == 4 else 1, 12)
 
 
-class Fp8Keys:
+class Keys:
+    """FP8 keys. The other formats say how they differ."""
+
     KIND = "e4m3"
     KEY_BYTES = INDEX_DIM
     # What `rectify` multiplies a positive dot by.
@@ -76,11 +78,11 @@ class Fp8Keys:
         return Rows(fragments_of(*words), loaded[16].bitcast(Float32), Int32(0))
 
 
-class Mxfp4Keys(Fp8Keys):
+class Mxfp4Keys(Keys):
     """A lane has one block of a key, so one table folds that block's scale into all its values."""
 
     KEY_BYTES = INDEX_DIM // 2
-    GAIN = Fp8Keys.GAIN * mxfp4.GAIN
+    GAIN = Keys.GAIN * mxfp4.GAIN
 
     @classmethod
     def load_block(cls, page: Int32 | Int64, page_size: int, row: Int32, block: Int32) -> tuple[list[Int32], Int32]:
@@ -110,7 +112,7 @@ def _nibbles(upper: Int32, lower: Int32) -> Int32:
     return ptx.compute("lop3.b32 $0, $1, $2, 0xF0F0F0F0, 0xE4;", Int32, upper, lower)
 
 
-class Split8Keys(Fp8Keys):
+class Split8Keys(Keys):
     """16 bytes of each plane make 16 values from each half of a key, as in FP8. Dots are exact, and below 2^22."""
 
     KIND = "s8"
@@ -138,5 +140,4 @@ class Split8Keys(Fp8Keys):
         return Rows(fragments_of(*words), loaded[16].bitcast(Float32), Int32(0))
 
 
-Keys = Fp8Keys
-KEY_FORMATS = {"fp8": Fp8Keys(), "mxfp4": Mxfp4Keys(), "split8": Split8Keys()}
+KEY_FORMATS = {"fp8": Keys(), "mxfp4": Mxfp4Keys(), "split8": Split8Keys()}

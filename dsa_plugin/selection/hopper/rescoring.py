@@ -30,6 +30,7 @@ from dsa_plugin.topk.hopper.team import Team
 _THREADS = layout.MAX_THREADS
 _KEYS = Split8Keys()
 _MAX_HEADS = 64
+# This many threads sum the squares, and as many again stage the queries.
 _STAGERS = 2 * INDEX_DIM
 # A thread has this many picks' scales on their way at once.
 _PICKS_AT_ONCE = 2
@@ -75,10 +76,8 @@ class Rescorer:
 
     @cute.jit
     def prepare(self) -> None:
-        thread, heads = (
-            sync.thread_index(),
-            Heads(address(self.mQ, self.request), None, address(self.mWeights, self.request)),
-        )
+        heads = Heads(address(self.mQ, self.request), None, address(self.mWeights, self.request))
+        thread = sync.thread_index()
         memory.store_if(thread == 0, _SUMMARY[0], 2**31 - 1, 0)
         if thread < _STAGERS:
             _sum_squares(heads, self.mWeights.shape[1])
@@ -99,14 +98,14 @@ class Rescorer:
         return [high, high + self.mCache.shape[1] * (_KEYS.KEY_BYTES + SCALE_BYTES)]
 
     def _summarize(self, share: Share, first: Int32, end: Int32) -> tuple[Int32, Int32]:
+        """Some of this thread's picks, as in `_SUMMARY`."""
         places = [first + i * _THREADS for i in range(_PICKS_AT_ONCE)]
         indices = [memory.load_u16(PICKS[cutlass.min(place, end - 1)]) for place in places]
         homes = [self._place(share.first + candidates.position_of(share, index)) for index in indices]
         scales = [self._scale(*home) >> split8.SCALE_SUM_SHIFT for home in homes]
         least = ptx.tree(cutlass.min, [ptx.order_key(memory.load(Float32, VALUES[index])) for index in indices])
-        return least, ptx.tree(
-            add, [ptx.where(place < end, scale, 0) for place, scale in zip(places, scales, strict=True)]
-        )
+        own = [ptx.where(place < end, scale, 0) for place, scale in zip(places, scales, strict=True)]
+        return least, ptx.tree(add, own)
 
     @cute.jit
     def floor(self, team: Team, share: Share, start: Int32, end: Int32, k: Int32) -> Float32:
@@ -121,9 +120,8 @@ class Rescorer:
         least, total = teams.read_member(team, cutlass.min(lane, team.size - 1), _SUMMARY[0], 2)
         mean = ptx.divide(sync.warp_reduce("add.s32", ptx.where(lane < team.size, total, 0)), k)
         squares = memory.load_vector(Float32, _SQUARES[0]) + memory.load_vector(Float32, _SQUARES[4])
-        margin = (
-            split8.MARGIN * ptx.square_root(ptx.tree(add, squares)) * (mean << split8.SCALE_SUM_SHIFT).bitcast(Float32)
-        )
+        typical_scale = (mean << split8.SCALE_SUM_SHIFT).bitcast(Float32)
+        margin = split8.MARGIN * ptx.square_root(ptx.tree(add, squares)) * typical_scale
         return ptx.from_order_key(sync.warp_reduce("min.s32", least)) - margin
 
     def _score_tile(self, share: Share, first: Int32, count: Int32) -> None:

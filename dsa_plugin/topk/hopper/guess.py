@@ -46,7 +46,8 @@ def _bounds(samples: list[Float32], length: Int32, k: Int32) -> tuple[Int32, Int
 
 
 def just_below(key: Int32) -> Float32:
-    return ptx.from_order_key(key - 2)  # one step down from +0 is -0, which is no lower
+    """The next lower float. One step down from +0, whose key is 1, is only -0."""
+    return ptx.from_order_key(key - 1 - Int32(key == 1))
 
 
 @cute.jit
