@@ -1,9 +1,11 @@
 """Examples that need a GPU, a server or a download go as far as their command's own argument parser."""
 
+import argparse
 import importlib
 import importlib.util
 import os
 import re
+import runpy
 import subprocess
 import sys
 import tomllib
@@ -17,8 +19,9 @@ from typer.testing import CliRunner
 from dsa_plugin import cli
 
 MACHINE_CODE = "mkdir", 'python -c "from dsa_plugin.cute', "cuobjdump"
+MODULES = "python -m e2e", "python -m tools"
 # `sglang serve` is in `sglang_plugin/in_sglang/test_documented_servers.py`.
-CHECKED = "dsa-plugin", "./run", "python -m", "pip install", "pytest", ".ci/", "sglang serve", *MACHINE_CODE
+CHECKED = "dsa-plugin", "./run", *MODULES, "pip install", "pytest", ".ci/", "sglang serve", *MACHINE_CODE
 
 
 def each_example(*starts):
@@ -57,7 +60,7 @@ def test_the_doctor_examples_run(example):
     assert result.exit_code == 0 or "needs an NVIDIA GPU" in result.output, result.output
 
 
-@each_example("python -m")
+@each_example("python -m e2e")
 def test_the_modules_take_the_documented_arguments(example, tmp_path, monkeypatch):
     module, arguments = example.words[2], example.words[3:]
     if not arguments:
@@ -67,6 +70,16 @@ def test_the_modules_take_the_documented_arguments(example, tmp_path, monkeypatc
     Path("trace.json").touch()
     command = typer.main.get_command(importlib.import_module(f"{module}.command").app)
     assert not parse(command, arguments).args
+
+
+@each_example("python -m tools")
+def test_the_tools_take_the_documented_arguments(example, monkeypatch):
+    def parse_and_stop(parser, _arguments=None):
+        sys.exit(len(parser.parse_known_args(example.words[3:])[1]))
+
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
+    with pytest.raises(SystemExit, match=r"^0$"):
+        runpy.run_module(example.words[2], run_name="__main__")
 
 
 @each_example("pip install")
