@@ -28,12 +28,17 @@ def margins(q: torch.Tensor, weights: torch.Tensor, key_scales: torch.Tensor) ->
     return split8.MARGIN * sums.flatten(1).norm(dim=1) * typical.view(torch.float32)
 
 
+def floors(best: torch.Tensor, q: torch.Tensor, weights: torch.Tensor, key_scales: torch.Tensor) -> torch.Tensor:
+    """The least scan score of a candidate, `[R, 1]`. `best` has the scores of the scans' picks."""
+    return (best.amin(1) - margins(q, weights, key_scales))[:, None]
+
+
 def candidate_logits(score: Callable[[PagedInputs], torch.Tensor], inputs: PagedInputs, k: int) -> torch.Tensor:
     """Of one query a request, with NaN for the tokens that the scan rules out. `score` reads both planes."""
     logits, table = score(inputs), inputs.block_table
-    lengths = row_lengths(inputs.context_lens, 1).flatten().clamp(max=logits.shape[1])
     if logits.shape[1] <= split8.ONE_PASS_LENGTH:
         return logits
+    lengths = row_lengths(inputs.context_lens, 1).flatten().clamp(max=logits.shape[1])
     pages = inputs.kv_cache[table.flatten().clamp(0, len(inputs.kv_cache) - 1)]
     _, scales, low = index_planes(pages, "split8")
     low.fill_(split8.UNREAD_PLANE)
@@ -41,5 +46,5 @@ def candidate_logits(score: Callable[[PagedInputs], torch.Tensor], inputs: Paged
     scanned = score(inputs._replace(kv_cache=pages, block_table=in_order))
     picks = topk_op.topk(scanned, lengths, k, backend="torch").clamp(min=0).long()
     key_scales = scales.reshape(len(table), -1).view(torch.float32).gather(1, picks)
-    floors = scanned.gather(1, picks).amin(1) - margins(inputs.q[:, 0], inputs.weights, key_scales)
-    return logits.masked_fill((scanned < floors[:, None]) & (lengths > split8.ONE_PASS_LENGTH)[:, None], torch.nan)
+    ruled_out = scanned < floors(scanned.gather(1, picks), inputs.q[:, 0], inputs.weights, key_scales)
+    return logits.masked_fill(ruled_out & (lengths > split8.ONE_PASS_LENGTH)[:, None], torch.nan)

@@ -9,7 +9,7 @@ import dsa_plugin
 from dsa_plugin.formats import mxfp4, split8
 from dsa_plugin.formats.index_cache import MIN_AMAX, index_planes, read_index_pages
 from dsa_plugin.prologue.reference import hadamard
-from dsa_plugin.selection.two_pass import margins
+from dsa_plugin.selection.two_pass import floors
 from tools.recall.sets import Inputs
 
 # Small enough for the products to stay in a CPU's cache.
@@ -87,8 +87,7 @@ def in_two_passes(inputs: Inputs, scanned: torch.Tensor, logits: torch.Tensor, k
         return Selection(top(logits, k))
     best = top(scanned, k).nonzero()[:, 1].view(-1, k)
     key_scales = split8.quantize(inputs.keys[best], MIN_AMAX)[1].squeeze(-1)
-    floors = scanned.gather(1, best).amin(1) - margins(inputs.q, inputs.weights, key_scales)
-    return among(scanned >= floors[:, None], logits, k)
+    return among(scanned >= floors(scanned.gather(1, best), inputs.q, inputs.weights, key_scales), logits, k)
 
 
 def split8_scores(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
