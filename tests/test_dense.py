@@ -69,6 +69,11 @@ def test_heads_and_query_tokens(target, kv_format, next_n, heads):
     dense([1, 2, 64, 65, 0, 130, 700, -3], target.device, kv_format, next_n, heads).check(target.backend)
 
 
+@pytest.mark.parametrize("requests", [32, 33])
+def test_batches_on_both_sides_of_a_launch_for_the_splits(target, requests):
+    dense([*range(requests - 1), 1500], target.device, "fp8", heads=4).check(target.backend)
+
+
 @pytest.mark.parametrize("page_size", [1, 16, 48, 256])
 def test_any_page_size(target, page_size):
     dense([300, 49], target.device, next_n=2, heads=4, page_size=page_size).check(target.backend)

@@ -190,6 +190,11 @@ def test_dense_attention_with_few_splits_and_with_many(hopper, sms):
     dense.test_a_length_for_each_row(TARGET, "fp8")
 
 
+@pytest.mark.parametrize("requests", [32, 33])
+def test_dense_attention_with_and_without_a_launch_for_the_splits(requests):
+    dense.test_batches_on_both_sides_of_a_launch_for_the_splits(TARGET, requests)
+
+
 @pytest.mark.parametrize("query_size", [1e-4, 65_504])
 def test_wide_blocks_at_fp16s_maximum(query_size):
     dense.test_fp16_values_at_their_maximum(TARGET, query_size, 32)

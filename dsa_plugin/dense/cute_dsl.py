@@ -1,11 +1,11 @@
-"""Launches our Hopper dense MLA kernels: one splits the batch, one attends, and one merges."""
+"""Launches our Hopper dense MLA kernels: one splits a large batch, one attends, and one merges."""
 
 import functools
 from collections.abc import Callable
 
 import torch
 
-from dsa_plugin.attention.hopper import MERGE_TEAMS, RECORD_BYTES
+from dsa_plugin.attention.hopper import BLOCK_HEADS, MERGE_TEAMS, RECORD_BYTES, SMALL_BATCH
 from dsa_plugin.attention.partition import block_head_counts, merge_blocks_per_sm, merge_teams
 from dsa_plugin.backends import hopper_refusal, sm_count
 from dsa_plugin.cute.cache import Kernel
@@ -20,9 +20,15 @@ def refusal(problem: DenseProblem) -> str | None:
     return hopper_refusal(problem.device)
 
 
-def kernels(kv_format: str, block_heads: int) -> list[Kernel]:
+def _block_heads(kv_format: str, heads: int) -> int:
+    """A wide block's copies stream 16-bit tokens 3% faster, however many of its heads are padding."""
+    return block_head_counts(heads)[-1] if kv_format == "fp8" else BLOCK_HEADS[-1]
+
+
+def kernels(kv_format: str, heads: int) -> list[Kernel]:
+    attend = Kernel("attention.hopper.dense", kv_format, _block_heads(kv_format, heads))
     merges = [Kernel("attention.hopper.dense_merge", teams, kv_format == "fp16") for teams in MERGE_TEAMS]
-    return [Kernel("attention.hopper.dense_splits"), Kernel("attention.hopper.dense", kv_format, block_heads), *merges]
+    return [Kernel("attention.hopper.dense_splits"), attend, *merges]
 
 
 @functools.cache
@@ -47,15 +53,17 @@ def run(
 ) -> None:
     next_n, q, out = q.shape[1], q.flatten(1, 2), out.flatten(1, 2)
     (batch, heads, _), lengths, sms = out.shape, as_matrix(context_lens), sm_count(q.device)
-    block_heads = block_head_counts(heads)[-1]
+    kv_format = kv_format_of(kv_cache.dtype)
+    block_heads = _block_heads(kv_format, heads)
     groups = -(-heads // block_heads)
     per_wave = max(1, sms // groups)
     splits = _split_count(batch, per_wave)
     firsts, owners = lengths.new_empty(batch + 1), lengths.new_empty(splits)
-    partials = q.new_empty(splits, groups * block_heads, RECORD_BYTES, dtype=torch.uint8)
+    partials = q.new_empty(splits, heads, RECORD_BYTES, dtype=torch.uint8)
 
-    split, attend, *merges = _launchers(kv_format_of(kv_cache.dtype), block_heads)
-    split(lengths, firsts, owners, next_n, block_table.shape[1] * kv_cache.shape[1], per_wave, use_pdl)
-    attend(q, kv_cache, lengths, block_table, firsts, owners, partials, out, softmax_scale, next_n, use_pdl)
+    split, attend, *merges = _launchers(kv_format, block_heads)
+    if batch > SMALL_BATCH:
+        split(lengths, firsts, owners, next_n, block_table.shape[1] * kv_cache.shape[1], per_wave, use_pdl)
+    attend(q, kv_cache, lengths, block_table, firsts, owners, partials, out, softmax_scale, next_n, per_wave, use_pdl)
     teams = merge_teams(splits // batch)
     merges[MERGE_TEAMS.index(teams)](partials, firsts, out, merge_blocks_per_sm(batch * heads * teams, sms), use_pdl)

@@ -4,6 +4,8 @@ TILE = 64
 BLOCK_HEADS = (8, 16, 32, 64)
 # A launch of this many rows is taken for a prefill.
 PREFILL_ROWS = 384
+# A dense batch of up to a request a lane is split by the attention kernel itself, which saves a launch.
+SMALL_BATCH = 32
 # Of a sparse row.
 MAX_SPLITS = 32
 # A merge holds this many splits in a thread, and gives a head to one team of threads or to several.

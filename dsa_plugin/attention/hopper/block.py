@@ -60,17 +60,17 @@ class Block:
         # 16-bit tokens have room for a third stage only if the queries pass through it on their way to registers.
         self.queries_in_ring = self.wide or (heads <= 16 and not self.tokens.scaled)
         self.stages = 3 if self.queries_in_ring or (self.tokens.scaled and not paired) else 2
-        self.products = WarpProducts(heads, paired) if heads <= 16 else WarpgroupProducts(heads, self.tokens.scaled)
         self.shared = memory.SharedMemory()
         if self.wide:
             self._lay_out_wide()
         else:
+            self.products = WarpProducts(heads, paired) if heads <= 16 else WarpgroupProducts(heads, self.tokens.scaled)
             self._lay_out()
         self.sPicked = self.shared.take(self.stages, 16)  # a bit a token: 16 to a word, or 32 in a wide block
         self.sQueryExponent = self.shared.take(1)
         self.sOutputExponent = self.shared.take(1)
         self.full = self.shared.take(self.stages, 8)
-        self.empty = self.shared.take(self.stages, 8)
+        self.empty = self.shared.take(0 if self.wide else self.stages, 8)
         self.scored = self.shared.take(self.stages, 8)
         self.sLimits = self.shared.take(heads * dense)
 

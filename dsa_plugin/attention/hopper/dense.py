@@ -10,7 +10,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from dsa_plugin.attention.hopper import TILE, roles
 from dsa_plugin.attention.hopper.block import Block, Work
-from dsa_plugin.attention.hopper.dense_splits import visible_tokens
+from dsa_plugin.attention.hopper.dense_splits import find_owner, visible_tokens
 from dsa_plugin.attention.hopper.outputs import write_partial, write_result
 from dsa_plugin.attention.hopper.values import Outputs
 from dsa_plugin.cute import memory, ptx, sync
@@ -52,7 +52,7 @@ def _write(
     if splits == 1:
         write_result(block, work, warp, outputs, mOut)
     else:
-        write_partial(block, warp, outputs, mPartials, split, work.first_head)
+        write_partial(block, warp, outputs, mPartials, split, work.first_head, heads=mOut.shape[1] - work.first_head)
 
 
 class DenseMla:
@@ -72,12 +72,13 @@ class DenseMla:
         mOut: cute.Tensor,
         softmax_scale: Float32,
         next_n: Int32,
+        per_wave: Int32,
         use_pdl: Boolean,
         stream: Any,
     ) -> None:
         groups = cute.ceil_div(mQ.shape[1], self.block.heads)
         self.dsa_dense_mla(
-            mQ, mCache, mLengths, mTable, mFirsts, mOwners, mPartials, mOut, softmax_scale, next_n, groups
+            mQ, mCache, mLengths, mTable, mFirsts, mOwners, mPartials, mOut, softmax_scale, next_n, per_wave, groups
         ).launch(
             grid=(mOwners.shape[0] * groups, 1, 1), **roles.launch_options(self.block), use_pdl=use_pdl, stream=stream
         )
@@ -95,18 +96,15 @@ class DenseMla:
         mOut: cute.Tensor,
         softmax_scale: Float32,
         next_n: Int32,
+        per_wave: Int32,
         groups: Int32,
     ) -> None:
         block, thread, warp, index = self.block, sync.thread_index(), sync.warp_index(), cute.arch.block_idx()[0]
         split, capacity = ptx.divide(index, groups), mTable.shape[1] * mCache.shape[1]
         first_head = (index - split * groups) * block.heads
         sync.await_earlier_kernels()
-        request = memory.load(Int32, address(mOwners, split))
-        if split < memory.load(Int32, address(mFirsts, mQ.shape[0])):
-            first, end = (
-                memory.load(Int32, address(mFirsts, request)),
-                memory.load(Int32, address(mFirsts, request + 1)),
-            )
+        request, first, end = find_owner(split, mLengths, mFirsts, mOwners, next_n, capacity, per_wave)
+        if request < mQ.shape[0]:
             by_lane = visible_tokens(mLengths, request, cutlass.min(sync.lane_index(), next_n - 1), next_n, capacity)
             shortest, longest = sync.warp_reduce("min.s32", by_lane), sync.warp_reduce("max.s32", by_lane)
             token = ptx.divide(cutlass.min(first_head + thread, mQ.shape[1] - 1), ptx.divide(mQ.shape[1], next_n))
@@ -131,6 +129,7 @@ def build(kv_format: str, block_heads: int) -> tuple[Any, ...]:
         fake_tensor(cutlass.Uint8, None, None, None, align=16),
         fake_tensor(q_type, None, None, None, align=16),
         Float32(1),
+        Int32(1),
         Int32(1),
         Boolean(True),
     )

@@ -2,9 +2,10 @@
 
 One warp finds the shortest run that needs no more blocks than there are. A request takes consecutive splits, from
 `mFirsts[request]` up to `mFirsts[request + 1]`, and `mOwners` gives each split's request. A batch that fills its waves
-as well without them gets no splits.
+as well without them gets no splits. A small batch needs no launch for this: each warp of attention works it out.
 """
 
+import functools
 from operator import add
 from typing import Any
 
@@ -12,7 +13,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
-from dsa_plugin.attention.hopper import TILE
+from dsa_plugin.attention.hopper import SMALL_BATCH, TILE
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.compiler import fake_tensor
 from dsa_plugin.cute.lengths import row_length
@@ -28,31 +29,68 @@ def visible_tokens(mLengths: cute.Tensor, request: Int32, token: Int32, next_n: 
 
 
 @cute.jit
-def _count_tiles(mLengths: cute.Tensor, mTiles: cute.Tensor, next_n: Int32, capacity: Int32) -> tuple[Float32, Int32]:
-    """Stores each request's, and returns their sum and the most. A lane later reads only what it has stored."""
-    total, most = Float32(0), Int32(1)
-    for request in cutlass.range(sync.lane_index(), mLengths.shape[0], WARP, unroll=1):
-        longest = Int32(0)
-        for token in cutlass.range(next_n - mLengths.shape[1], next_n, unroll=1):
-            longest = cutlass.max(longest, visible_tokens(mLengths, request, token, next_n, capacity))
-        tiles = ptx.ceil_divide(longest, TILE)
-        memory.store(address(mTiles, request), tiles)
-        total, most = total + Float32(tiles), cutlass.max(most, tiles)
-    return sync.butterfly(add, total, (1, 2, 4, 8, 16)), sync.warp_reduce("max.s32", most)
+def _tiles(mLengths: cute.Tensor, request: Int32, next_n: Int32, capacity: Int32) -> Int32:
+    longest = Int32(0)
+    for token in cutlass.range(next_n - mLengths.shape[1], next_n, unroll=1):
+        longest = cutlass.max(longest, visible_tokens(mLengths, request, token, next_n, capacity))
+    return ptx.ceil_divide(longest, TILE)
 
 
 @cute.jit
-def _shortest_run(mTiles: cute.Tensor, requests: Int32, blocks: Int32, total: Float32) -> Int32:
-    """At best no block is idle, and at worst each request leaves one almost so. The margins cover rounding."""
+def _stored_splits(mTiles: cute.Tensor, requests: Int32, run: Int32) -> Int32:
+    splits = Int32(0)
+    for request in cutlass.range(sync.lane_index(), requests, WARP, unroll=1):
+        splits += ptx.ceil_divide(memory.load(Int32, address(mTiles, request)), run)
+    return splits
+
+
+@cute.jit
+def _choose_run(
+    total: Float32, most: Int32, splits_at: cutlass.Constexpr, requests: Int32, blocks: Int32, per_wave: Int32
+) -> Int32:
+    """Of this lane's requests: their tiles, the most in one, and a function from a run to their splits."""
+    total, most = sync.butterfly(add, total, (1, 2, 4, 8, 16)), cutlass.max(sync.warp_reduce("max.s32", most), 1)
+    # At best no block is idle, and at worst each request leaves one almost so. The margins cover rounding.
     too_short = Int32(0.99 * total * ptx.reciprocal(Float32(blocks)))
     enough = Int32(1.01 * total * ptx.reciprocal(Float32(blocks - requests))) + 1
     while enough - too_short > 1:
-        run, needed = (too_short + enough) >> 1, Int32(0)
-        for request in cutlass.range(sync.lane_index(), requests, WARP, unroll=1):
-            needed += ptx.ceil_divide(memory.load(Int32, address(mTiles, request)), run)
-        fits = sync.warp_reduce("add.s32", needed) <= blocks
+        run = (too_short + enough) >> 1
+        fits = sync.warp_reduce("add.s32", splits_at(run)) <= blocks
         too_short, enough = ptx.where(fits, too_short, run), ptx.where(fits, run, enough)
-    return enough
+    whole_waves, split_waves = ptx.ceil_divide(requests, per_wave), ptx.ceil_divide(blocks, per_wave)
+    unsplit = Float32(whole_waves) * Float32(most) <= Float32(split_waves) * Float32(enough + _SPLIT_COST)
+    return ptx.where(unsplit, most, enough)
+
+
+@cute.jit
+def find_owner(
+    split: Int32,
+    mLengths: cute.Tensor,
+    mFirsts: cute.Tensor,
+    mOwners: cute.Tensor,
+    next_n: Int32,
+    capacity: Int32,
+    per_wave: Int32,
+) -> tuple[Int32, Int32, Int32]:
+    """A split's request, or for a spare one at least the batch's size; then the bounds of that request's splits."""
+    requests, lane = mLengths.shape[0], sync.lane_index()
+    request, first, end = Int32(requests), Int32(0), Int32(0)
+    if requests <= SMALL_BATCH:
+        tiles = ptx.where(lane < requests, _tiles(mLengths, cutlass.min(lane, requests - 1), next_n, capacity), 0)
+        splits_at = functools.partial(ptx.ceil_divide, tiles)
+        splits = splits_at(_choose_run(Float32(tiles), tiles, splits_at, requests, mOwners.shape[0], per_wave))
+        ends = sync.warp_prefix_sum(splits)
+        request = ptx.popcount(sync.ballot(ends <= split))
+        first, end = cute.arch.shuffle_sync(ends - splits, request), cute.arch.shuffle_sync(ends, request)
+        for_merge = (cute.arch.block_idx()[0] == 0) & (sync.thread_index() < requests)
+        memory.store_if(for_merge & (lane == 0), address(mFirsts, 0), 0)
+        memory.store_if(for_merge, address(mFirsts, lane + 1), ends)
+    else:
+        owner = memory.load(Int32, address(mOwners, split))
+        if split < memory.load(Int32, address(mFirsts, requests)):
+            request = owner
+            first, end = memory.load(Int32, address(mFirsts, owner)), memory.load(Int32, address(mFirsts, owner + 1))
+    return request, first, end
 
 
 class DenseSplits:
@@ -84,13 +122,14 @@ class DenseSplits:
     ) -> None:
         requests, lane, taken = mLengths.shape[0], sync.lane_index(), Int32(0)
         sync.await_earlier_kernels()
-        # Until the last pass, `mFirsts` holds the tiles.
-        total, most = _count_tiles(mLengths, mFirsts, next_n, capacity)
-        run = _shortest_run(mFirsts, requests, mOwners.shape[0], total)
-        whole_waves, split_waves = ptx.ceil_divide(requests, per_wave), ptx.ceil_divide(mOwners.shape[0], per_wave)
-        run = ptx.where(
-            Float32(whole_waves) * Float32(most) <= Float32(split_waves) * Float32(run + _SPLIT_COST), most, run
-        )
+        # Until the last pass, `mFirsts` holds the tiles. A lane reads only those that it has stored.
+        total, most = Float32(0), Int32(0)
+        for request in cutlass.range(lane, requests, WARP, unroll=1):
+            tiles = _tiles(mLengths, request, next_n, capacity)
+            memory.store(address(mFirsts, request), tiles)
+            total, most = total + Float32(tiles), cutlass.max(most, tiles)
+        splits_at = functools.partial(_stored_splits, mFirsts, requests)
+        run = _choose_run(total, most, splits_at, requests, mOwners.shape[0], per_wave)
         for base in cutlass.range(0, requests + 1, WARP, unroll=1):
             request = base + lane
             tiles = memory.load_vector_if(request < requests, Int32, address(mFirsts, request), 1)[0]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 
 from dsa_plugin.attention.hopper import wide
 from dsa_plugin.attention.hopper.block import Block, Work
@@ -78,8 +78,19 @@ def write_result(block: Block, work: Work, warp: Int32, outputs: Outputs, mOut: 
             memory.store_if(work.first_head + head < mOut.shape[1], target + 16 * i, pair)
 
 
-def write_partial(block: Block, warp: Int32, outputs: Outputs, mPartials: cute.Tensor, *first_record: Int32) -> None:
-    """This split's record for each head, from that index on. There are records for the heads that pad the block too."""
+def write_partial(
+    block: Block,
+    warp: Int32,
+    outputs: Outputs,
+    mPartials: cute.Tensor,
+    *first_record: Int32,
+    heads: Int32 | None = None,
+) -> None:
+    """This split's record for each of the block's heads, or for its first `heads`, from that index on."""
+
+    def has_record(head: Int32) -> Boolean | bool:
+        return heads is None or head < heads
+
     largest = ptx.chain(ptx.fmax, [ptx.fabs(item) for item in _flat(outputs)])
     share_exponent(block.sOutputExponent[0], ptx.where(largest < math.inf, largest.bitcast(Int32) >> 23, 0))
     records, head_bytes = address(mPartials, *first_record), Int32(mPartials.stride[1])
@@ -87,7 +98,8 @@ def write_partial(block: Block, warp: Int32, outputs: Outputs, mPartials: cute.T
     factor = to_f16_range(block.sOutputExponent[0])
     for head, place, offset, values in _record_vectors(block, warp, outputs):
         pairs = [ptx.pack("f16", values[i] * factor, values[i + 1] * factor) for i in range(0, len(values), 2)]
-        memory.store(records + Int64(head * head_bytes + place) + offset, *pairs)
+        memory.store_if(has_record(head), records + Int64(head * head_bytes + place) + offset, *pairs)
     own_head = cutlass.min(32 * warp + sync.lane_index(), block.heads - 1)
     statistics = final_peak(block, own_head), final_total(block, own_head), ptx.reciprocal(factor), 0.0
-    memory.store_if(warp < 2, records + Int64(own_head * head_bytes) + 2 * LATENT_DIM, *statistics)
+    target = records + Int64(own_head * head_bytes) + 2 * LATENT_DIM
+    memory.store_if((warp < 2) & has_record(own_head), target, *statistics)

@@ -45,7 +45,8 @@ def _initialize(block: cutlass.Constexpr) -> None:
     thread = sync.thread_index()
     if thread < block.stages:
         sync.init_mbarrier(block.full[thread], 8 if cutlass.const_expr(block.wide) else 4)
-        sync.init_mbarrier(block.empty[thread], 8)
+        if cutlass.const_expr(not block.wide):
+            sync.init_mbarrier(block.empty[thread], 8)
         sync.init_mbarrier(block.scored[thread], 4)
         memory.store(block.sQueryExponent[0], MIN_EXPONENT)
         memory.store(block.sOutputExponent[0], MIN_EXPONENT)
