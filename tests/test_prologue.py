@@ -96,6 +96,13 @@ def test_index_writes_the_references_bytes_and_skips_slots_outside_the_cache(
 
 
 @each_format
+def test_a_warp_that_takes_several_tiles_writes_the_same_bytes(on, monkeypatch, index_format):
+    """Five tiles, of which one warp takes three and the other two."""
+    monkeypatch.setattr(triton_backend, "_MANY_ROWS", 2)
+    test_index_writes_the_references_bytes_and_skips_slots_outside_the_cache(on, 2, 20, False, index_format)
+
+
+@each_format
 @pytest.mark.parametrize("page_size", [4, 64])
 def test_stored_keys_are_the_formats_bytes(on, page_size, index_format):
     options, device = on

@@ -127,7 +127,7 @@ def dsa_prepare_index(
     index_format: tl.constexpr,
     use_pdl: tl.constexpr,
 ) -> None:
-    """A warp takes `tile_heads` of a row's query heads, or, as the row's first program, its key."""
+    """A warp takes a row's query heads `tile_heads` at a time, or, as the row's first program, its key."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, _INDEX_DIM)[None, :]
     follow_previous_kernel(use_pdl)
@@ -139,18 +139,19 @@ def dsa_prepare_index(
         key = _rope_and_hadamard(tl.load(keys + row * _INDEX_DIM + column), angles, interleaved)
         _store_key(key, cache, slot, capacity, page_stride, page_size, index_format)
     else:
-        head = row * heads + (tl.program_id(1) - 1) * tile_heads + tl.arange(0, tile_heads)[:, None]
-        gate = tl.load(gates + head)
-        query = _rope_and_hadamard(tl.load(q + head * _INDEX_DIM + column), angles, interleaved)
-        if index_format == "split8":
-            codes, scale = _int8_codes(query)
-        else:
-            # Any mantissa bit carries into the exponent: the scale is rounded up to a power of two.
-            scale_bits = (_index_amax(query) * (1.0 / _E4M3_MAX)).to(tl.int32, bitcast=True)
-            scale = ((scale_bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
-            codes = tl.minimum(tl.maximum(query / scale, -_E4M3_MAX), _E4M3_MAX)
-        tl.store(q_codes + head * _INDEX_DIM + column, codes.to(q_codes.dtype.element_ty))
-        tl.store(weights + head, gate * heads**-0.5 * scale * _INDEX_SCALE)
+        for tile in range(tl.program_id(1) - 1, heads // tile_heads, tl.num_programs(1) - 1):
+            head = row * heads + tile * tile_heads + tl.arange(0, tile_heads)[:, None]
+            gate = tl.load(gates + head)
+            query = _rope_and_hadamard(tl.load(q + head * _INDEX_DIM + column), angles, interleaved)
+            if index_format == "split8":
+                codes, scale = _int8_codes(query)
+            else:
+                # Any mantissa bit carries into the exponent: the scale is rounded up to a power of two.
+                scale_bits = (_index_amax(query) * (1.0 / _E4M3_MAX)).to(tl.int32, bitcast=True)
+                scale = ((scale_bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+                codes = tl.minimum(tl.maximum(query / scale, -_E4M3_MAX), _E4M3_MAX)
+            tl.store(q_codes + head * _INDEX_DIM + column, codes.to(q_codes.dtype.element_ty))
+            tl.store(weights + head, gate * heads**-0.5 * scale * _INDEX_SCALE)
 
 
 @triton.jit(do_not_specialize=["capacity", "slot_stride"], do_not_specialize_on_alignment=["slots"])

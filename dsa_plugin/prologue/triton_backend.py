@@ -10,6 +10,8 @@ from dsa_plugin.prologue.interface import IndexInputs, PrologueProblem
 NAME = "triton"
 # Fewer heads a warp save 0.3 us on one row, but from 64 rows on the time follows the number of blocks.
 _TILE_HEADS = 4
+# So from this many rows on, a warp takes several tiles in turn.
+_MANY_ROWS, _TILES_IN_TURN = 256, 4
 
 
 def refusal(problem: PrologueProblem) -> str | None:
@@ -29,8 +31,9 @@ def prepare_index(
 
     (rows, heads), (pages, page_size) = weights.shape, kv_cache.shape[:2]
     tile_heads = math.gcd(heads, _TILE_HEADS)
+    query_warps = -(-heads // (tile_heads * (_TILES_IN_TURN if rows >= _MANY_ROWS else 1)))
     with torch.cuda.device_of(kv_cache):
-        dsa_prepare_index[rows, 1 + heads // tile_heads](
+        dsa_prepare_index[rows, 1 + query_warps](
             *inputs,
             q_codes,
             weights,
