@@ -19,7 +19,10 @@ from e2e.turn_time import NEW_TOKENS, first_token_ms
 _CONTEXT = 32768
 # The batch sizes for each model and number of MTP steps. Filling the caches is most of the work.
 _CASES = {("deepseek", 0): (1, 16, 64), ("deepseek", 3): (1, 16), ("glm", 0): (1, 16), ("glm", 3): (1, 16)}
-_SWITCHES = ("--no-dsa-plugin", "--dsa-plugin")
+_STOCK = "--no-dsa-plugin"
+_SWITCHES = {"fp8": "--dsa-plugin", "split8": "--dsa-plugin-index-format=split8"}
+# Each is compared with stock. With MTP, split8 takes one pass over the same bytes as FP8.
+_PLUGINS = [*((*case, "fp8") for case in _CASES), ("deepseek", 0, "split8")]
 TIMED_STEPS = 12
 _COLUMNS = ("step", *LayerTime._fields)
 # Servers start and stop their profilers side by side, but only one decodes at a time.
@@ -72,7 +75,7 @@ def median_times(graphs: list[list[list[GpuEvent]]]) -> list[float]:
 
 def measure(folder: Path) -> tuple[dict[_Key, dict[int, list[float]]], dict[_Key, list[float]]]:
     """Each server's decode times at each batch size, and without MTP its turns' times. Logs go to `folder`."""
-    keys = [(*case, switch) for case in _CASES for switch in _SWITCHES]
+    keys = [*((*case, _STOCK) for case in _CASES), *((name, steps, _SWITCHES[one]) for name, steps, one in _PLUGINS)]
     with ThreadPoolExecutor(len(keys)) as pool, ExitStack() as stack:
         models = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         list(pool.map(lambda name: STAND_INS[name].write(models / name), STAND_INS))
@@ -98,14 +101,17 @@ def _cells(stock: list[float], plugin: list[float]) -> list[str]:
 def main() -> None:
     times, turns = measure(Path(tempfile.mkdtemp(prefix="decode-time-")))  # Kept: a server's errors point to its log.
     print("Microseconds, as stock / plugin")
-    print("model     MTP  batch", *(f"{column:>17}" for column in _COLUMNS))
-    for (name, steps), batches in _CASES.items():
-        for batch in batches:
-            print(f"{name:9} {steps:3} {batch:6}", *_cells(*(times[name, steps, on][batch] for on in _SWITCHES)))
+    print("model     MTP keys    batch", *(f"{column:>17}" for column in _COLUMNS))
+    for name, steps, index_format in _PLUGINS:
+        stock, plugin = times[name, steps, _STOCK], times[name, steps, _SWITCHES[index_format]]
+        for batch in stock:
+            print(f"{name:9} {steps:3} {index_format:6} {batch:6}", *_cells(stock[batch], plugin[batch]))
     print(f"Milliseconds to the first token after {_CONTEXT} cached ones, by new tokens")
-    print("model    ", *(f"{new:17}" for new in NEW_TOKENS))
-    for name in STAND_INS:
-        print(f"{name:9}", *_cells(*(turns[name, 0, on] for on in _SWITCHES)))
+    print("model     keys  ", *(f"{new:17}" for new in NEW_TOKENS))
+    for name, steps, index_format in _PLUGINS:
+        if not steps:
+            stock_turns, plugin_turns = turns[name, 0, _STOCK], turns[name, 0, _SWITCHES[index_format]]
+            print(f"{name:9} {index_format:6}", *_cells(stock_turns, plugin_turns))
 
 
 if __name__ == "__main__":

@@ -89,7 +89,7 @@ def _report_edges(times: dict[str, dict[str, float]], json_file: Path | None) ->
 def bench(
     suite: Annotated[
         Literal["decode", "edges", "prefill", "dense"],
-        typer.Argument(help="The decode scoreboard; awkward scores and eager calls; prefill; or mla_decode."),
+        typer.Argument(help="The decode scoreboard; awkward inputs, writers and eager calls; prefill; or mla_decode."),
     ] = "decode",
     match: Annotated[str, typer.Option(help="Run only the cases whose name contains this, such as tp8/n4.")] = "",
     random: Annotated[int, typer.Option(min=0, help="Run this many random decode shapes instead.")] = 0,
@@ -115,9 +115,9 @@ def bench(
     if refusal := hopper_refusal(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
         raise SystemExit(f"dsa-plugin bench {refusal}")
     torch.manual_seed(seed)
-    pools, ours = Pools(index_format), Variant(backend, index_format)
     if suite == "edges":
-        return _report_edges(measure_edges(pools), json_file)
+        return _report_edges(measure_edges(), json_file)
+    pools, ours = Pools(index_format), Variant(backend, index_format)
     progress = track(cases, "Timing", console=Console(stderr=True), transient=True)
     setting = environment() | ours._asdict()
     if suite == "decode":
