@@ -167,7 +167,7 @@ def test_heads_add_up_in_one_order_for_any_number_of_draft_tokens(kernels, forma
     """The order follows the layout that the compiler picks, which the interpreter does not show."""
     batch_of([9], CPU, formats, heads=64, next_n=1).logits(backend="triton")
     score_most_tokens(formats, heads=64)
-    alone, together = map(summed_layouts, kernels)
+    alone, together = map(summed_layouts, dict.fromkeys(kernels))
     assert len(alone) == 1
     assert alone == together
 

@@ -32,6 +32,7 @@ def pose_as(monkeypatch):
     def pose(architecture, sms=2):
         monkeypatch.setattr(launch, "gpu_refusal", lambda *_: None)
         monkeypatch.setattr(launch, "gpu_of", lambda _: launch.Gpu(divmod(architecture, 10), sms))
+        monkeypatch.setattr(launch, "programs_per_sm", lambda *_: 2)
         forget_plans()
 
     yield pose

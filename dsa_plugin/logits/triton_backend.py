@@ -58,9 +58,9 @@ def run(
     fp8_keys = problem.index_format == "fp8"
     tile = _tile(gpu, fp8_keys)
     out = weights.new_empty(len(weights), width, dtype=dtype)
-    launch.start(
+    launch.start_wave(
         dsa_paged_logits,
-        gpu.programs,
+        (problem, next_n, dtype, use_pdl),
         *(out, q.view(torch.uint8), q_scales, weights, kv_cache, lengths, block_table),
         *lengths.shape,
         *lengths.stride(),

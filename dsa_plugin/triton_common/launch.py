@@ -1,6 +1,7 @@
 """Which GPUs the portable kernels take, and how they are launched."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -43,11 +44,36 @@ def vector_stride(tensor: torch.Tensor, dim: int) -> int:
     return tensor.stride(dim) * tensor.element_size() // VECTOR_BYTES
 
 
-def start(kernel: Any, programs: int, *arguments: Any, use_pdl: bool, **options: Any) -> None:
-    """Launch on the device of the first argument.
+def start(kernel: Any, programs: int, *arguments: Any, use_pdl: bool, **options: Any) -> Any:
+    """Launch on the device of the first argument, and return the compiled kernel.
 
     Multiply-adds are fused only where a kernel says `tl.fma`, so that all its variants round alike.
     """
     use_pdl = use_pdl and gpu_of(arguments[0].device).has_pdl
     with torch.cuda.device_of(arguments[0]):
-        kernel[(programs,)](*arguments, use_pdl=use_pdl, launch_pdl=use_pdl, enable_fp_fusion=False, **options)
+        return kernel[(programs,)](*arguments, use_pdl=use_pdl, launch_pdl=use_pdl, enable_fp_fusion=False, **options)
+
+
+def programs_per_sm(compiled: Any, device: torch.device) -> int:
+    from cuda.bindings import driver
+
+    threads, shared = compiled.metadata.num_warps * compiled.metadata.target.warp_size, compiled.metadata.shared
+    with torch.cuda.device(device):
+        status, count = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(compiled.function, threads, shared)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"CUDA cannot tell how many programs of {compiled.name} fit an SM: {status.name}")
+    return int(count)
+
+
+_PER_SM: dict[Hashable, int] = {}
+
+
+def start_wave(kernel: Any, variant: Hashable, *arguments: Any, **options: Any) -> None:
+    """Launch as many programs as the GPU holds at once. `variant` stands for all that is compiled into the kernel.
+
+    A dependent launch fills the SMs that are free first, so fewer programs would leave the others idle.
+    """
+    device = arguments[0].device
+    if variant not in _PER_SM:
+        _PER_SM[variant] = programs_per_sm(start(kernel, 0, *arguments, **options), device)
+    start(kernel, _PER_SM[variant] * gpu_of(device).sms, *arguments, **options)
