@@ -4,9 +4,15 @@ import re
 
 import pytest
 import torch
-from cpu_kernels import forget_plans
 from prologue_inputs import POSITIONS, index_inputs, kv_inputs, poisoned, same_bytes
-from triton_tools import INTERPRETED, compile_instead_of_launching, interpret_like_a_gpu, run_interpreted, spilled_bytes
+from triton_tools import (
+    INTERPRETED,
+    compile_instead_of_launching,
+    interpret_like_a_gpu,
+    pose_as,  # noqa: F401
+    run_interpreted,
+    spilled_bytes,
+)
 
 import dsa_plugin
 from dsa_plugin.formats.index_cache import index_planes, read_index_pages
@@ -21,11 +27,12 @@ each_format = pytest.mark.parametrize("index_format", WRITTEN_FORMATS)
 
 
 @pytest.fixture(params=[("triton", "cpu")] if INTERPRETED else TARGETS, ids="-".join)
-def on(request, monkeypatch):
+def on(request, monkeypatch, pose_as):  # noqa: F811
     """The options that choose a backend, and its device."""
     backend, device = request.param
     if INTERPRETED:
         monkeypatch.setattr(triton_backend, "hopper_refusal", lambda _: None)
+        pose_as(90)
         interpret_like_a_gpu(monkeypatch)
     return {"backend": backend, "use_pdl": device == "cuda"}, device
 
@@ -124,10 +131,9 @@ def test_stored_keys_are_the_formats_bytes(on, page_size, index_format):
 
 
 @each_format
-def test_the_index_kernels_compile_once_and_wait_for_the_one_before(monkeypatch, request, tmp_path, index_format):
+def test_the_index_kernels_compile_once_and_wait_for_the_one_before(monkeypatch, pose_as, tmp_path, index_format):  # noqa: F811
     monkeypatch.setattr(triton_backend, "hopper_refusal", lambda _: None)
-    request.addfinalizer(forget_plans)
-    forget_plans()
+    pose_as(90)
     kernels, options = compile_instead_of_launching(monkeypatch, 90), {"index_format": index_format}
     for rows, stride in [(1, 1), (16, 2), (17, 16)]:
         slots, cache = torch.arange(rows * stride)[stride - 1 :: stride], dsa_plugin.new_index_cache(rows)

@@ -6,6 +6,7 @@ import torch
 
 from dsa_plugin.backends import hopper_refusal
 from dsa_plugin.prologue.interface import IndexInputs, PrologueProblem
+from dsa_plugin.triton_common import launch
 
 NAME = "triton"
 # Fewer heads a warp save 0.3 us on one row, but from 64 rows on the time follows the number of blocks.
@@ -32,27 +33,26 @@ def prepare_index(
     (rows, heads), (pages, page_size) = weights.shape, kv_cache.shape[:2]
     tile_heads = math.gcd(heads, _TILE_HEADS)
     query_warps = -(-heads // (tile_heads * (_TILES_IN_TURN if rows >= _MANY_ROWS else 1)))
-    with torch.cuda.device_of(kv_cache):
-        dsa_prepare_index[rows, 1 + query_warps](
-            *inputs,
-            q_codes,
-            weights,
-            kv_cache,
-            len(inputs.cos_sin),
-            pages * page_size,
-            kv_cache.stride(0),
-            inputs.positions.stride(0),
-            inputs.slots.stride(0),
-            heads,
-            tile_heads,
-            page_size,
-            interleaved,
-            index_format,
-            use_pdl,
-            num_warps=1,
-            launch_pdl=use_pdl,
-            enable_fp_fusion=False,
-        )
+    launch.start(
+        dsa_prepare_index,
+        (rows, 1 + query_warps),
+        *inputs,
+        q_codes,
+        weights,
+        kv_cache,
+        len(inputs.cos_sin),
+        pages * page_size,
+        kv_cache.stride(0),
+        inputs.positions.stride(0),
+        inputs.slots.stride(0),
+        heads,
+        tile_heads,
+        page_size,
+        interleaved,
+        index_format,
+        use_pdl=use_pdl,
+        num_warps=1,
+    )
 
 
 def store_index_keys(
@@ -61,21 +61,20 @@ def store_index_keys(
     from dsa_plugin.prologue.kernels import dsa_store_index_keys
 
     pages, page_size = kv_cache.shape[:2]
-    with torch.cuda.device_of(kv_cache):
-        dsa_store_index_keys[(len(slots),)](
-            kv_cache,
-            slots,
-            keys,
-            pages * page_size,
-            kv_cache.stride(0),
-            slots.stride(0),
-            page_size,
-            index_format,
-            use_pdl,
-            num_warps=1,
-            launch_pdl=use_pdl,
-            enable_fp_fusion=False,
-        )
+    launch.start(
+        dsa_store_index_keys,
+        len(slots),
+        kv_cache,
+        slots,
+        keys,
+        pages * page_size,
+        kv_cache.stride(0),
+        slots.stride(0),
+        page_size,
+        index_format,
+        use_pdl=use_pdl,
+        num_warps=1,
+    )
 
 
 def store_fp8_kv(
@@ -89,14 +88,13 @@ def store_fp8_kv(
     from dsa_plugin.prologue.kernels import dsa_store_fp8_kv
 
     tensors = kv_cache, slots, latent, rope
-    with torch.cuda.device_of(kv_cache):
-        dsa_store_fp8_kv[(len(slots),)](
-            *tensors,
-            reserved_slots,
-            len(kv_cache),
-            *(tensor.stride(0) for tensor in tensors),
-            use_pdl,
-            num_warps=1,
-            launch_pdl=use_pdl,
-            enable_fp_fusion=False,
-        )
+    launch.start(
+        dsa_store_fp8_kv,
+        len(slots),
+        *tensors,
+        reserved_slots,
+        len(kv_cache),
+        *(tensor.stride(0) for tensor in tensors),
+        use_pdl=use_pdl,
+        num_warps=1,
+    )

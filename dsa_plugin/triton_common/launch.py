@@ -44,14 +44,15 @@ def vector_stride(tensor: torch.Tensor, dim: int) -> int:
     return tensor.stride(dim) * tensor.element_size() // VECTOR_BYTES
 
 
-def start(kernel: Any, programs: int, *arguments: Any, use_pdl: bool, **options: Any) -> Any:
+def start(kernel: Any, programs: int | tuple[int, int], *arguments: Any, use_pdl: bool, **options: Any) -> Any:
     """Launch on the device of the first argument, and return the compiled kernel.
 
     Multiply-adds are fused only where a kernel says `tl.fma`, so that all its variants round alike.
     """
     use_pdl = use_pdl and gpu_of(arguments[0].device).has_pdl
+    grid = programs if isinstance(programs, tuple) else (programs,)
     with torch.cuda.device_of(arguments[0]):
-        return kernel[(programs,)](*arguments, use_pdl=use_pdl, launch_pdl=use_pdl, enable_fp_fusion=False, **options)
+        return kernel[grid](*arguments, use_pdl=use_pdl, launch_pdl=use_pdl, enable_fp_fusion=False, **options)
 
 
 def programs_per_sm(compiled: Any, device: torch.device) -> int:
