@@ -74,9 +74,10 @@ def test_batches_on_both_sides_of_a_launch_for_the_splits(target, requests):
     dense([*range(requests - 1), 1500], target.device, "fp8", heads=4).check(target.backend)
 
 
+@every_format
 @pytest.mark.parametrize("page_size", [1, 16, 48, 256])
-def test_any_page_size(target, page_size):
-    dense([300, 49], target.device, next_n=2, heads=4, page_size=page_size).check(target.backend)
+def test_any_page_size(target, kv_format, page_size):
+    dense([300, 49], target.device, kv_format, next_n=2, heads=4, page_size=page_size).check(target.backend)
 
 
 @every_format
@@ -118,12 +119,13 @@ def test_fp16_values_at_their_maximum(target, query_size, heads):
     inputs.check(target.backend, 2e-3)
 
 
-def test_a_page_outside_the_cache_holds_no_tokens(target):
-    inputs = dense([192], target.device)
+@every_format
+def test_a_page_outside_the_cache_holds_no_tokens(target, kv_format):
+    inputs = dense([192], target.device, kv_format)
     shorter = inputs._replace(context_lens=ints([128], target.device), block_table=inputs.block_table[:, [0, 2]])
     for page in (-1, len(inputs.kv_cache)):
         inputs.block_table[0, 1] = page
-        assert relative_error(inputs.attend(target.backend)[0], shorter.expected()) < TOLERANCE["bf16"]
+        assert relative_error(inputs.attend(target.backend)[0], shorter.expected()) < TOLERANCE[kv_format]
 
 
 def test_a_length_past_the_table_stops_there(target):

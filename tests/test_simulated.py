@@ -176,7 +176,7 @@ def test_attention_on_views():
     attention.test_views_and_query_parts(TARGET, "fp8")
 
 
-# Each format, both kinds of MMA, and heads that fill several blocks.
+# Each format, both kinds of block, and heads that fill several blocks.
 @pytest.mark.parametrize(("kv_format", "next_n", "heads"), [("fp8", 3, 8), ("bf16", 2, 50), ("fp16", 1, 4)])
 def test_dense_attention(kv_format, next_n, heads):
     dense.test_heads_and_query_tokens(TARGET, kv_format, next_n, heads)
@@ -188,6 +188,12 @@ def test_dense_attention_with_few_splits_and_with_many(hopper, sms):
     dense.test_fp16_values_at_their_maximum(TARGET, 1e-4, 4)
     dense.dense([3000], "cpu", "fp16", heads=2, page_size=48).check("cute_dsl")
     dense.test_a_length_for_each_row(TARGET, "fp8")
+
+
+@pytest.mark.parametrize("kv_format", ["fp8", "bf16"])
+def test_dense_pages_in_both_kinds_of_block(kv_format):
+    dense.test_any_page_size(TARGET, kv_format, 48)
+    dense.test_a_page_outside_the_cache_holds_no_tokens(TARGET, kv_format)
 
 
 @pytest.mark.parametrize("requests", [32, 33])
