@@ -1,4 +1,5 @@
 import importlib.util
+import itertools
 import json
 
 import pytest
@@ -11,6 +12,9 @@ from dsa_plugin.bench.contest import Contest
 from dsa_plugin.bench.measure import Result
 from dsa_plugin.cli import app
 from dsa_plugin.cli.bench import report, report_contests
+from dsa_plugin.cute.cache import Kernel
+from dsa_plugin.dense import cute_dsl as dense
+from dsa_plugin.formats.kv_cache import DTYPES
 
 
 def run(*arguments):
@@ -41,6 +45,13 @@ def test_compile_fills_the_cache_once(tmp_path, monkeypatch):
     first, second = (run("compile", "--index-heads", "32", "--next-n", "4", "--heads", "8") for _ in range(2))
     assert first.output.count("compiled ") == second.output.count("cached ") == len(list(tmp_path.glob("*.so"))) > 0
     assert "compiled " not in second.output
+
+
+def test_compile_for_the_library_covers_dense_attention(monkeypatch):
+    monkeypatch.setattr(Kernel, "ensure", lambda kernel: False)
+    listed = set(run("compile", "--library").output.split())
+    for shape in itertools.product(DTYPES, range(1, 300), (1, 48, 64, 256)):
+        assert {kernel.name for kernel in dense.kernels(*shape)} <= listed
 
 
 @pytest.mark.parametrize(

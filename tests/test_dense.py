@@ -11,6 +11,8 @@ import dsa_plugin
 # As for sparse attention. fp16 keeps three more bits than bf16.
 TOLERANCE = {"fp8": 2.4e-3, "bf16": 3e-3, "fp16": 5e-4}
 every_format = pytest.mark.parametrize("kv_format", TOLERANCE)
+# On Hopper, more than 64 heads read 16-bit pages through a tensor map.
+few_heads_and_many = pytest.mark.parametrize("heads", [12, 72])
 
 
 class Dense(NamedTuple):
@@ -63,21 +65,30 @@ def dense(lengths, device, kv_format="bf16", next_n=1, heads=16, page_size=64, s
 
 
 @every_format
-@pytest.mark.parametrize(("next_n", "heads"), [(1, 4), (1, 16), (3, 8), (4, 16), (2, 50), (8, 16), (1, 128)])
+@pytest.mark.parametrize(
+    ("next_n", "heads"), [(1, 4), (1, 16), (3, 8), (4, 16), (2, 50), (8, 16), (1, 128), (3, 64), (2, 128)]
+)
 def test_heads_and_query_tokens(target, kv_format, next_n, heads):
     """The query tokens straddle the ends of tiles, and the shortest requests have rows that see nothing."""
     dense([1, 2, 64, 65, 0, 130, 700, -3], target.device, kv_format, next_n, heads).check(target.backend)
 
 
-@pytest.mark.parametrize("requests", [32, 33])
+@pytest.mark.parametrize("requests", [32, 33, 256])
 def test_batches_on_both_sides_of_a_launch_for_the_splits(target, requests):
     dense([*range(requests - 1), 1500], target.device, "fp8", heads=4).check(target.backend)
 
 
+def test_split_requests_throughout_a_large_batch(target):
+    """A block of the merge takes several heads, of which only some have splits."""
+    requests = 600 if target.device == "cuda" else 12
+    dense([900 if i % 5 == 1 else i % 3 for i in range(requests)], target.device, heads=128).check(target.backend)
+
+
 @every_format
-@pytest.mark.parametrize("page_size", [1, 16, 48, 256])
-def test_any_page_size(target, kv_format, page_size):
-    dense([300, 49], target.device, kv_format, next_n=2, heads=4, page_size=page_size).check(target.backend)
+@few_heads_and_many
+@pytest.mark.parametrize("page_size", [1, 16, 48, 192, 256])
+def test_any_page_size(target, kv_format, heads, page_size):
+    dense([300, 49], target.device, kv_format, 2, heads // 2, page_size).check(target.backend)
 
 
 @every_format
@@ -120,12 +131,19 @@ def test_fp16_values_at_their_maximum(target, query_size, heads):
 
 
 @every_format
-def test_a_page_outside_the_cache_holds_no_tokens(target, kv_format):
-    inputs = dense([192], target.device, kv_format)
-    shorter = inputs._replace(context_lens=ints([128], target.device), block_table=inputs.block_table[:, [0, 2]])
+@few_heads_and_many
+def test_a_page_outside_the_cache_holds_no_tokens(target, kv_format, heads):
+    """The requests are many enough to stay whole, so that a stage is filled again after the bad page."""
+    inputs = dense([384] * (66 if target.device == "cuda" else 2), target.device, kv_format, heads=heads)
+    shorter = inputs._replace(context_lens=inputs.context_lens - 64, block_table=inputs.block_table[:, [0, 2, 3, 4, 5]])
     for page in (-1, len(inputs.kv_cache)):
-        inputs.block_table[0, 1] = page
-        assert relative_error(inputs.attend(target.backend)[0], shorter.expected()) < TOLERANCE[kv_format]
+        inputs.block_table[:, 1] = page
+        assert relative_error(inputs.attend(target.backend)[:, 0], shorter.expected()) < TOLERANCE[kv_format]
+
+
+def test_pages_that_are_one_in_memory(target):
+    q, cache, lengths, table = dense([192], target.device, heads=72)
+    Dense(q, cache[1:2].expand_as(cache), lengths, table).check(target.backend)
 
 
 def test_a_length_past_the_table_stops_there(target):
@@ -135,12 +153,14 @@ def test_a_length_past_the_table_stops_there(target):
 
 
 @every_format
-def test_views(target, kv_format):
-    inputs = dense([200, 0, 70], target.device, kv_format, 2, 12)
+@few_heads_and_many
+@pytest.mark.parametrize("spaced_dim", [1, 2], ids=["pages", "tokens"])
+def test_views(target, kv_format, heads, spaced_dim):
+    inputs = dense([200, 0, 70], target.device, kv_format, 2, heads)
     q, cache, lengths, table = inputs
     views = Dense(
-        torch.cat([q, q * torch.nan], 2)[:, :, :12],
-        torch.stack([cache, cache], 1)[:, 1],
+        torch.cat([q, q * torch.nan], 2)[:, :, :heads],
+        torch.stack([cache * 0, cache], spaced_dim).select(spaced_dim, 1),
         torch.stack([lengths, lengths * 0], 1)[:, 0],
         torch.cat([table * 0, table], 1)[:, table.shape[1] :],
     )
@@ -179,8 +199,9 @@ def test_sparse_attention_refuses_an_fp16_cache():
 @pytest.mark.gpu
 @pytest.mark.timeout(120, method="thread")
 @every_format
-def test_a_graph_follows_lengths_and_repeats_on_a_busy_gpu(kv_format):
-    inputs = dense([20_000] * 5, "cuda", kv_format, next_n=4)
+@pytest.mark.parametrize("heads", [16, 32])
+def test_a_graph_follows_lengths_and_repeats_on_a_busy_gpu(kv_format, heads):
+    inputs = dense([20_000] * 5, "cuda", kv_format, 4, heads)
     graph, results = captured(lambda: [inputs.attend("cute_dsl"), inputs.attend("cute_dsl", use_pdl=False)])
     for lengths in ([20_000, 1, 0, 4097, 66], [0] * 5, [19_999] * 5):
         inputs.context_lens.copy_(ints(lengths, "cuda"))
@@ -191,9 +212,10 @@ def test_a_graph_follows_lengths_and_repeats_on_a_busy_gpu(kv_format):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kv_format", ["bf16", "fp16"])
-def test_as_accurate_as_flash_mla(kv_format):
+@pytest.mark.parametrize("heads", [32, 64])
+def test_as_accurate_as_flash_mla(kv_format, heads):
     flash_mla = pytest.importorskip("flash_mla")
-    inputs = dense([8192, 1000, 70], "cuda", kv_format, next_n=2, heads=32, spare_pages=0)
+    inputs = dense([8192, 1000, 70], "cuda", kv_format, next_n=2, heads=heads, spare_pages=0)
     q, cache, lengths, table = inputs
     theirs = flash_mla.flash_mla_with_kvcache(
         *(q, cache.nan_to_num(), table % 2**30, lengths, 512, flash_mla.get_mla_metadata()[0]),

@@ -43,7 +43,7 @@ COVER = [
     ),
     *dict.fromkeys(attention.kernels("fp8", 8) + attention.kernels("fp8", 128) + attention.kernels("bf16", 128)),
     # The largest dense variants. The simulator's tests compile the merges, and smaller ones.
-    *(dense.kernels(kv_format, 64)[1] for kv_format in ("fp8", "fp16")),
+    *(dense.kernels(kv_format, 128, 64)[1] for kv_format in ("fp8", "fp16")),
 ]
 
 

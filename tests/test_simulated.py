@@ -190,10 +190,19 @@ def test_dense_attention_with_few_splits_and_with_many(hopper, sms):
     dense.test_a_length_for_each_row(TARGET, "fp8")
 
 
-@pytest.mark.parametrize("kv_format", ["fp8", "bf16"])
-def test_dense_pages_in_both_kinds_of_block(kv_format):
-    dense.test_any_page_size(TARGET, kv_format, 48)
-    dense.test_a_page_outside_the_cache_holds_no_tokens(TARGET, kv_format)
+@pytest.mark.parametrize(("kv_format", "heads", "page_size"), [("fp8", 16, 48), ("bf16", 12, 48), ("bf16", 72, 192)])
+def test_dense_pages_with_each_kind_of_copy(kv_format, heads, page_size):
+    dense.test_any_page_size(TARGET, kv_format, heads, page_size)
+    dense.test_a_page_outside_the_cache_holds_no_tokens(TARGET, kv_format, heads)
+
+
+def test_a_tensor_map_follows_the_caches_strides():
+    dense.test_views(TARGET, "bf16", 72, spaced_dim=2)
+    dense.test_pages_that_are_one_in_memory(TARGET)
+
+
+def test_a_merge_of_many_heads_a_block():
+    dense.test_split_requests_throughout_a_large_batch(TARGET)
 
 
 @pytest.mark.parametrize("requests", [32, 33])
@@ -214,8 +223,13 @@ def dense_splits(lengths, splits, per_wave):
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(lengths=st.lists(st.integers(-5, 2**20 + 100), min_size=1, max_size=70), spare=st.integers(0, 140))
-def test_a_dense_batch_is_split_as_finely_as_fits(lengths, spare):
+@given(
+    lengths=st.lists(st.integers(-5, 2**20 + 100), min_size=1, max_size=70),
+    repeats=st.sampled_from([1, 8]),
+    spare=st.integers(0, 140),
+)
+def test_a_dense_batch_is_split_as_finely_as_fits(lengths, repeats, spare):
+    lengths = lengths * repeats
     firsts, owners = dense_splits(lengths, len(lengths) + spare, len(lengths) + spare)
     tiles = -(-torch.tensor(lengths).clamp(0, 2**20) // 64)
     by_run = -(-tiles // torch.arange(1, 2**14 + 1)[:, None])

@@ -185,9 +185,9 @@ def test_dense_attention(pose, kv_format, sms):
 
 def test_dense_attention_at_its_limits():
     dense.test_fp16_values_at_their_maximum(TARGET, 1e-4, 4)
-    dense.test_a_page_outside_the_cache_holds_no_tokens(TARGET, "bf16")
+    dense.test_a_page_outside_the_cache_holds_no_tokens(TARGET, "bf16", 12)
     dense.test_a_length_past_the_table_stops_there(TARGET)
-    dense.test_views(TARGET, "fp8")
+    dense.test_views(TARGET, "fp8", 12, spaced_dim=1)
 
 
 @pytest.mark.parametrize(

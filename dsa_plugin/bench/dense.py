@@ -14,10 +14,11 @@ from dsa_plugin.bench.workload import SOFTMAX_SCALE, Pools, Workload
 from dsa_plugin.formats.kv_cache import LATENT_DIM
 
 _BATCHES: list[tuple[int, int | str]] = [*((batch, 80_000) for batch in (1, 4, 16, 64)), (32, "mixed")]
+_MANY_HEADS_BATCHES: list[tuple[int, int | str]] = [(132, 8192), (132, 1024), (4, 80_000), (32, "mixed")]
 # A case's "model" is its KV format. Its one index head is unused.
 CASES = [
     *(Case(kv_format, 1, 16, n, *batch) for kv_format in ("bf16", "fp8") for n in (1, 4) for batch in _BATCHES),
-    Case("fp16", 1, 128, 1, 132, 8192),
+    *(Case("fp16", 1, 128, 1, *batch) for batch in _MANY_HEADS_BATCHES),
 ]
 _CALLS = 4
 

@@ -33,6 +33,7 @@ _KEYS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "normal": lambda x: x,
     "copies of 16": lambda x: 0.1 * x + x[torch.randint(16, (len(x),), device=x.device)],
     "copies of 1": lambda x: 0.1 * x + x[0],
+    "all equal": lambda x: x[0].expand_as(x),
 }
 _FORMATS = ("fp8", "split8")
 _V32 = next(case for case in SCOREBOARD if case.model == "v32-tp8")

@@ -7,7 +7,7 @@ from typing import Annotated
 import torch
 import typer
 
-from dsa_plugin.attention.hopper import BLOCK_HEADS
+from dsa_plugin.attention.hopper import BLOCK_HEADS, TILE
 from dsa_plugin.attention.partition import block_head_counts
 from dsa_plugin.backends import choice_refusal
 from dsa_plugin.cute.cache import cache_dir
@@ -52,7 +52,8 @@ def compile_kernels(
         needs += [
             [logits.kernel(size, GROUP, PAGE_SIZE, torch.float32, "fp8", "fp8", "windowed") for size in logits.HEADS]
         ]
-        needs += itertools.starmap(dense_attention.kernels, itertools.product(DTYPES, BLOCK_HEADS))
+        dense_heads = (*BLOCK_HEADS, 2 * BLOCK_HEADS[-1])
+        needs += [dense_attention.kernels(kv_format, count, TILE) for kv_format in DTYPES for count in dense_heads]
     kernels = {kernel.name: kernel for needed in needs for kernel in needed}
     for kernel in kernels.values():
         try:

@@ -17,6 +17,7 @@ _UNSCALED = 'require({4:u32} == 1 && {5:u32} == 1, "a negated operand is not mod
 # The value goes to operand 0.
 ARITHMETIC = {
     r"mov\.(pred|[usbf]\d+)": "{1:u64}",
+    r"cvta\.param\.u64": "{1}",
     r"selp\.[usbf]\d+": "{3:pred} ? {1:u64} : {2:u64}",
     rf"setp\.(?P<op>eq|ne|lt|le|gt|ge|num|nan)\.({_INT}|f32)": "op_{op}({1}, {2})",
     r"setp\.(?P<op>eq|ne|lt|le|gt|ge)u\.f32": "op_nan({1}, {2}) || op_{op}({1}, {2})",
@@ -123,6 +124,9 @@ EFFECTS = {
     rf"mbarrier\.arrive\.expect_tx{_MBARRIER}": "arrive_at_mbarrier({1}, {2})",
     r"cp\.async\.bulk\.shared::cluster\.global\.mbarrier::complete_tx::bytes(\.L2::cache_hint)?": (
         "start_bulk_copy({0}, {1}, {2}, {3})"
+    ),
+    r"cp\.async\.bulk\.tensor\.4d\.shared::cta\.global\.tile\.mbarrier::complete_tx::bytes\.L2::cache_hint": (
+        "start_box_copy({0}, {1}, {2})"
     ),
     r"cp\.async\.bulk\.prefetch\.L2\.global": "in_global_vectors({0}, {1})",
     r"cp\.async\.c[ag]\.shared\.global": {3: "start_own_copy({0}, {1}, {2}, false)"},

@@ -65,6 +65,7 @@ extern int storage_count;
 void *in_global(u64 address, u32 size), *in_global_vectors(u64 address, u32 size);
 void *in_shared(u32 address, u32 size), *in_cluster(u32 address, u32 size);
 void start_bulk_copy(u32 target, u64 source, u32 size, u32 mbarrier), land_some_bulk_copies(void);
+void start_box_copy(u32 target, u64 tensor_map, u32 x, u32 y, u32 z, u32 w, u32 mbarrier);
 void start_own_copy(u32 target, u64 source, u32 size, bool zeros), count_own_copies(u32 mbarrier), finish_own_copies(void);
 #define in_param(address, size) (address)
 #define STORE(in_space, address, items) memcpy(in_space(address, sizeof items), items, sizeof items)

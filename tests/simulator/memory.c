@@ -51,6 +51,30 @@ void start_bulk_copy(u32 target, u64 source, u32 size, u32 mbarrier) {
           mbarrier_at(mbarrier));
 }
 
+// The fields of the opaque `CUtensorMap` that the DSL's host code fills. Sizes are stored less one.
+typedef struct __attribute__((packed)) {
+  u64 start;
+  u32 mode, stride_vectors[4], strides_high, last[5];
+  u8 element_steps[3], box_last[5];
+} TensorMap;
+
+// Only 16-bit items in rows of 128 bytes, under their swizzle, and a box that lies within the tensor.
+void start_box_copy(u32 target, u64 tensor_map, u32 x, u32 y, u32 z, u32 w, u32 mbarrier) {
+  const TensorMap *map = (void *)tensor_map;
+  u32 corner[] = {x, y, z, w}, rows = map->box_last[1] + 1;
+  require(map->box_last[0] == 63 && !map->box_last[3] && !map->strides_high && target % 1024 == 0, "box not modelled");
+  u64 start = map->start + 2 * x;
+  for (int i = 0; i < 4; i++) {
+    require((u64)corner[i] + map->box_last[i] <= map->last[i], "the box leaves dimension %d of its tensor map", i);
+    if (i) start += 16ul * corner[i] * map->stride_vectors[i - 1];
+  }
+  for (u32 row = 0; row < rows * (map->box_last[2] + 1); row++) {
+    u64 source = start + 16ul * (row % rows * map->stride_vectors[0] + row / rows * map->stride_vectors[1]);
+    for (u32 vector = 0; vector < 8; vector++)
+      start_bulk_copy(target + 128 * row + 16 * (vector ^ row % 8), source + 16 * vector, 16, mbarrier);
+  }
+}
+
 void land_some_bulk_copies(void) {
   for (Copy **list = &cluster.bulk_copies; *list;)
     if (random_below(16) == 0) land(list);

@@ -33,7 +33,7 @@ class Operand:
     """Formats as a C value of the instruction's type, or of the type in the format spec."""
 
     def __init__(self, text, kind):
-        self.is_address, self.code, self.kind = text.startswith("["), _expression(text.strip("[]{}")), kind
+        self.is_address, self.code, self.kind = text.startswith("["), _expression(re.sub(r"[][{}]", "", text)), kind
 
     def __format__(self, spec):
         kind = spec or self.kind

@@ -31,11 +31,12 @@ class DenseMerge(Merger):
         mPartials: cute.Tensor,
         mFirsts: cute.Tensor,
         mOut: cute.Tensor,
+        blocks: Int32,
         blocks_per_sm: Int32,
         use_pdl: Boolean,
         stream: Any,
     ) -> None:
-        options = self.launch_options(mOut, blocks_per_sm)
+        options = self.launch_options(blocks, blocks_per_sm)
         self.dsa_merge_dense_splits(mPartials, mFirsts, mOut).launch(**options, use_pdl=use_pdl, stream=stream)
 
     def average_from(self, share: Share, mPartials: cute.Tensor, first: Int32, end: Int32) -> Mean:
@@ -46,14 +47,21 @@ class DenseMerge(Merger):
 
     @cute.kernel
     def dsa_merge_dense_splits(self, mPartials: cute.Tensor, mFirsts: cute.Tensor, mOut: cute.Tensor) -> None:
-        share = self.own_share(mOut)
+        """A lane looks up each of the block's heads. They lie far apart, so that blocks share a long request."""
+        own = cute.arch.block_idx()[0] + sync.lane_index() * cute.arch.grid_dim()[0]
+        row = ptx.divide(own, mOut.shape[1])
         sync.await_earlier_kernels()
-        first, end = (memory.load(Int32, address(mFirsts, row)) for row in (share.row, share.row + 1))
-        if end - first != 1:
+        bounds = [memory.load_vector_if(row < mOut.shape[0], Int32, address(mFirsts, row + i), 1, i)[0] for i in (0, 1)]
+        pending = sync.ballot(bounds[1] - bounds[0] != 1)
+        while pending != 0:
+            lane = ptx.top_bit(pending)
+            index, first, end = (cute.arch.shuffle_sync(value, lane) for value in (own, *bounds))
+            share = self.own_share(mOut, index)
             mean = Mean(Float32(NO_PEAK), Float32(0), [Float32(0)] * 8)
             for start in cutlass.range(first, end, self.teams * SPLITS_PER_THREAD, unroll=1):
                 mean = _joined(mean, self.average_from(share, mPartials, start, end))
             self.write(share, mean.values, mOut, self.target(share, mOut))
+            pending ^= 1 << lane
 
 
 def build(teams: int, fp16: bool) -> tuple[Any, ...]:
@@ -62,6 +70,7 @@ def build(teams: int, fp16: bool) -> tuple[Any, ...]:
         fake_tensor(cutlass.Uint8, None, None, None, align=16),
         fake_tensor(Int32, None),
         fake_tensor(cutlass.Float16 if fp16 else cutlass.BFloat16, None, None, LATENT_DIM, align=16),
+        Int32(1),
         Int32(1),
         Boolean(True),
     )

@@ -1,11 +1,12 @@
 """Splits a dense batch into runs of tiles, a block each, so that mixed lengths balance.
 
-One warp finds the shortest run that needs no more blocks than there are. A request takes consecutive splits, from
+A bisection finds the shortest run that needs no more blocks than there are. A request takes consecutive splits, from
 `mFirsts[request]` up to `mFirsts[request + 1]`, and `mOwners` gives each split's request. A batch that fills its waves
 as well without them gets no splits. A small batch needs no launch for this: each warp of attention works it out.
 """
 
 import functools
+from collections.abc import Callable
 from operator import add
 from typing import Any
 
@@ -22,6 +23,11 @@ from dsa_plugin.cute.sync import WARP
 
 # What a split costs to start, to write and to merge, in tiles.
 _SPLIT_COST = 4
+_THREADS = 8 * WARP
+_SHARED = memory.SharedMemory()
+_sByWarp = _SHARED.take(WARP)
+Reduction = Callable[[Any], Any]
+_sum, _largest = (functools.partial(sync.warp_reduce, op) for op in ("add.s32", "max.s32"))
 
 
 def visible_tokens(mLengths: cute.Tensor, request: Int32, token: Int32, next_n: Int32, capacity: Int32) -> Int32:
@@ -39,23 +45,46 @@ def _tiles(mLengths: cute.Tensor, request: Int32, next_n: Int32, capacity: Int32
 @cute.jit
 def _stored_splits(mTiles: cute.Tensor, requests: Int32, run: Int32) -> Int32:
     splits = Int32(0)
-    for request in cutlass.range(sync.lane_index(), requests, WARP, unroll=1):
+    for request in cutlass.range(sync.thread_index(), requests, _THREADS, unroll=1):
         splits += ptx.ceil_divide(memory.load(Int32, address(mTiles, request)), run)
     return splits
 
 
+def _by_warp(value: Any) -> Any:
+    """Lane `i` gets the value of warp `i`, or zero if there is none."""
+    sync.sync_block()
+    memory.store(_sByWarp[sync.warp_index()], value)
+    sync.sync_block()
+    return memory.load_vector_if(sync.lane_index() < _THREADS // WARP, type(value), _sByWarp[sync.lane_index()], 1)[0]
+
+
+def _in_warp(reduce: Reduction, value: Any) -> Any:
+    return reduce(value)
+
+
+def _in_block(reduce: Reduction, value: Any) -> Any:
+    return reduce(_by_warp(reduce(value)))
+
+
 @cute.jit
 def _choose_run(
-    total: Float32, most: Int32, splits_at: cutlass.Constexpr, requests: Int32, blocks: Int32, per_wave: Int32
+    scope: cutlass.Constexpr,
+    total: Float32,
+    most: Int32,
+    splits_at: cutlass.Constexpr,
+    requests: Int32,
+    blocks: Int32,
+    per_wave: Int32,
 ) -> Int32:
-    """Of this lane's requests: their tiles, the most in one, and a function from a run to their splits."""
-    total, most = sync.butterfly(add, total, (1, 2, 4, 8, 16)), cutlass.max(sync.warp_reduce("max.s32", most), 1)
+    """Of this thread's requests: their tiles, the most in one, and a function from a run to their splits."""
+    total = scope(functools.partial(sync.butterfly, add, distances=(1, 2, 4, 8, 16)), total)
+    most = cutlass.max(scope(_largest, most), 1)
     # At best no block is idle, and at worst each request leaves one almost so. The margins cover rounding.
     too_short = Int32(0.99 * total * ptx.reciprocal(Float32(blocks)))
     enough = Int32(1.01 * total * ptx.reciprocal(Float32(blocks - requests))) + 1
     while enough - too_short > 1:
         run = (too_short + enough) >> 1
-        fits = sync.warp_reduce("add.s32", splits_at(run)) <= blocks
+        fits = scope(_sum, splits_at(run)) <= blocks
         too_short, enough = ptx.where(fits, too_short, run), ptx.where(fits, run, enough)
     whole_waves, split_waves = ptx.ceil_divide(requests, per_wave), ptx.ceil_divide(blocks, per_wave)
     unsplit = Float32(whole_waves) * Float32(most) <= Float32(split_waves) * Float32(enough + _SPLIT_COST)
@@ -78,7 +107,8 @@ def find_owner(
     if requests <= SMALL_BATCH:
         tiles = ptx.where(lane < requests, _tiles(mLengths, cutlass.min(lane, requests - 1), next_n, capacity), 0)
         splits_at = functools.partial(ptx.ceil_divide, tiles)
-        splits = splits_at(_choose_run(Float32(tiles), tiles, splits_at, requests, mOwners.shape[0], per_wave))
+        run = _choose_run(_in_warp, Float32(tiles), tiles, splits_at, requests, mOwners.shape[0], per_wave)
+        splits = splits_at(run)
         ends = sync.warp_prefix_sum(splits)
         request = ptx.popcount(sync.ballot(ends <= split))
         first, end = cute.arch.shuffle_sync(ends - splits, request), cute.arch.shuffle_sync(ends, request)
@@ -107,7 +137,7 @@ class DenseSplits:
         stream: Any,
     ) -> None:
         self.dsa_split_dense_batch(mLengths, mFirsts, mOwners, next_n, capacity, per_wave).launch(
-            grid=(1, 1, 1), block=(WARP, 1, 1), use_pdl=use_pdl, stream=stream
+            grid=(1, 1, 1), block=(_THREADS, 1, 1), smem=_SHARED.size, use_pdl=use_pdl, stream=stream
         )
 
     @cute.kernel
@@ -120,25 +150,27 @@ class DenseSplits:
         capacity: Int32,
         per_wave: Int32,
     ) -> None:
-        requests, lane, taken = mLengths.shape[0], sync.lane_index(), Int32(0)
+        requests, thread, taken = mLengths.shape[0], sync.thread_index(), Int32(0)
         sync.await_earlier_kernels()
-        # Until the last pass, `mFirsts` holds the tiles. A lane reads only those that it has stored.
+        # Until the last pass, `mFirsts` holds the tiles. A thread reads only those that it has stored.
         total, most = Float32(0), Int32(0)
-        for request in cutlass.range(lane, requests, WARP, unroll=1):
+        for request in cutlass.range(thread, requests, _THREADS, unroll=1):
             tiles = _tiles(mLengths, request, next_n, capacity)
             memory.store(address(mFirsts, request), tiles)
             total, most = total + Float32(tiles), cutlass.max(most, tiles)
         splits_at = functools.partial(_stored_splits, mFirsts, requests)
-        run = _choose_run(total, most, splits_at, requests, mOwners.shape[0], per_wave)
-        for base in cutlass.range(0, requests + 1, WARP, unroll=1):
-            request = base + lane
+        run = _choose_run(_in_block, total, most, splits_at, requests, mOwners.shape[0], per_wave)
+        for base in cutlass.range(0, requests + 1, _THREADS, unroll=1):
+            request = base + thread
             tiles = memory.load_vector_if(request < requests, Int32, address(mFirsts, request), 1)[0]
             splits = ptx.ceil_divide(tiles, run)
-            end = taken + sync.warp_prefix_sum(splits)
+            by_warp = _by_warp(_sum(splits))
+            before = _sum(ptx.where(sync.lane_index() < sync.warp_index(), by_warp, 0))
+            end = taken + before + sync.warp_prefix_sum(splits)
             memory.store_if(request <= requests, address(mFirsts, request), end - splits)
             for split in cutlass.range(end - splits, end):
                 memory.store(address(mOwners, split), request)
-            taken = cute.arch.shuffle_sync(end, WARP - 1)
+            taken += _sum(by_warp)
 
 
 def build() -> tuple[Any, ...]:

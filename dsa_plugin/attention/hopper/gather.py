@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
 
 from dsa_plugin.attention.hopper import TILE
-from dsa_plugin.attention.hopper.block import PANEL_BYTES, Barrier, Work
+from dsa_plugin.attention.hopper.block import PANEL_BYTES, Barrier, Block, Work
 from dsa_plugin.cute import memory, ptx, sync, wgmma
 
 
@@ -21,6 +21,13 @@ class Source(Protocol):
     def has(self, position: Int32, entry: Int32) -> Boolean: ...
 
     def address(self, position: Int32, entry: Int32) -> Int64: ...
+
+
+@runtime_checkable
+class TileSource(Source, Protocol):
+    """All of a tile's tokens have one entry, and they are there if the last one is."""
+
+    def copy_tile(self, target: Int32, position: Int32, entry: Int32, barrier: Int32, policy: Int64) -> None: ...
 
 
 @cute.jit
@@ -54,26 +61,51 @@ def gather(block: cutlass.Constexpr, work: Work, source: Source, policy: Int64) 
 
 
 def own_position(work: Work, tile: Int32 | int, warp: Int32) -> Int32:
-    """For `copy_panels`, in which each of the eight value warps has eight tokens."""
+    """For `fill_stage`, in which each of the eight value warps has eight tokens."""
     return (work.first_tile + tile) * TILE + 8 * warp + (sync.lane_index() & 7)
 
 
+def _copy_vectors(
+    block: Block, stage: Int32, position: Int32, warp: Int32, source: Source, entry: Int32, policy: Int64
+) -> None:
+    """A bulk copy cannot swizzle, so eight lanes copy each token's row of a panel."""
+    lane, mask, start = sync.lane_index(), sync.ballot(source.has(position, entry)), source.address(position, entry)
+    for half in (0, 1):
+        owner = 4 * half + (lane >> 3)
+        origin = cute.arch.shuffle_sync(start, owner) + Int64(16 * (lane & 7))
+        target = block.sTokens[stage] + wgmma.swizzled(8 * warp + owner, lane & 7)
+        for panel in range(block.tokens.size // wgmma.ROW_BYTES):
+            at = target + panel * PANEL_BYTES
+            memory.async_copy_vector(at, origin + panel * wgmma.ROW_BYTES, (mask >> owner) & 1, policy)
+    memory.store_u8(block.sPicked[stage] + warp, mask)
+    memory.count_async_copies(block.full[stage])
+    sync.arrive_for_warp(block.full[stage])
+
+
 @cute.jit
-def copy_panels(
+def _copy_tile(
+    block: cutlass.Constexpr, stage: Int32, first: Int32, warp: Int32, source: TileSource, entry: Int32, policy: Int64
+) -> None:
+    memory.store_u8(block.sPicked[stage] + warp, Int32(0xFF))
+    if warp == 0:
+        if sync.lane_index() == 0:
+            sync.expect_bytes(block.full[stage], TILE * block.tokens.size)
+        source.copy_tile(block.sTokens[stage], first, entry, block.full[stage], policy)
+    else:
+        sync.arrive_for_warp(block.full[stage])
+
+
+@cute.jit
+def fill_stage(
     block: cutlass.Constexpr, work: Work, tile: Int32, warp: Int32, source: Source, entry: Int32, policy: Int64
 ) -> None:
-    """For a wide block. A bulk copy cannot swizzle, so eight lanes copy each token's row of a panel."""
+    """For a wide block."""
     if tile < work.tiles:
-        lane, position = sync.lane_index(), own_position(work, tile, warp)
-        mask, start = sync.ballot(source.has(position, entry)), source.address(position, entry)
         stage, _ = sync.ring_place(tile, block.stages)
-        for half in cutlass.range_constexpr(2):
-            owner = 4 * half + (lane >> 3)
-            origin = cute.arch.shuffle_sync(start, owner) + Int64(16 * (lane & 7))
-            target = block.sTokens[stage] + wgmma.swizzled(8 * warp + owner, lane & 7)
-            for panel in cutlass.range_constexpr(block.tokens.size // wgmma.ROW_BYTES):
-                at = target + panel * PANEL_BYTES
-                memory.async_copy_vector(at, origin + panel * wgmma.ROW_BYTES, (mask >> owner) & 1, policy)
-        memory.store_u8(block.sPicked[stage] + warp, mask)
-        memory.count_async_copies(block.full[stage])
-        sync.arrive_for_warp(block.full[stage])
+        first, position = (work.first_tile + tile) * TILE, own_position(work, tile, warp)
+        if cutlass.const_expr(not isinstance(source, TileSource)):
+            _copy_vectors(block, stage, position, warp, source, entry, policy)
+        elif source.has(first + TILE - 1, entry):
+            _copy_tile(block, stage, first, warp, source, entry, policy)
+        else:
+            _copy_vectors(block, stage, position, warp, source, entry, policy)

@@ -45,9 +45,9 @@ class Merger:
     def __init__(self, teams: int) -> None:
         self.teams, self.team_lanes = teams, WARP // teams
 
-    def launch_options(self, mOut: cute.Tensor, blocks_per_sm: Int32) -> dict[str, Any]:
+    def launch_options(self, blocks: Int32, blocks_per_sm: Int32) -> dict[str, Any]:
         return {
-            "grid": (mOut.shape[0] * mOut.shape[1], self.teams, 1),
+            "grid": (blocks, self.teams, 1),
             "block": (THREADS, 1, 1),
             # Unused. Without it, dependent launch piles all blocks onto the few SMs that are free first.
             "smem": ptx.divide(memory.SHARED_LIMIT, blocks_per_sm) - 1024,
@@ -55,9 +55,9 @@ class Merger:
             "preferred_smem_carveout": 100,
         }
 
-    def own_share(self, mOut: cute.Tensor) -> Share:
-        index, part, _ = cute.arch.block_idx()
-        row, lane = ptx.divide(index, mOut.shape[1]), sync.lane_index()
+    def own_share(self, mOut: cute.Tensor, index: Int32) -> Share:
+        """`index` counts the heads of all rows."""
+        row, part, lane = ptx.divide(index, mOut.shape[1]), cute.arch.block_idx()[1], sync.lane_index()
         head, team = index - row * mOut.shape[1], ptx.divide(lane, self.team_lanes)
         vector = ((part * THREADS + sync.thread_index()) >> 5) * self.team_lanes + (lane & (self.team_lanes - 1))
         return Share(row, head, team, vector, [team + self.teams * i for i in range(SPLITS_PER_THREAD)])
@@ -104,12 +104,12 @@ class SparseMerge(Merger):
         use_pdl: cutlass.Boolean,
         stream: Any,
     ) -> None:
-        options = self.launch_options(mOut, blocks_per_sm)
+        options = self.launch_options(mOut.shape[0] * mOut.shape[1], blocks_per_sm)
         self.dsa_merge_splits(mPartials, mOut, splits).launch(**options, use_pdl=use_pdl, stream=stream)
 
     @cute.kernel
     def dsa_merge_splits(self, mPartials: cute.Tensor, mOut: cute.Tensor, splits: Int32) -> None:
-        share = self.own_share(mOut)
+        share = self.own_share(mOut, cute.arch.block_idx()[0])
         records, target = address(mPartials, share.row, share.head), self.target(share, mOut)
         sync.await_earlier_kernels()
         mean = self.average(share, lambda split, byte: records + Int64(split * RECORD_BYTES + byte), splits)

@@ -24,7 +24,7 @@ from dsa_plugin.attention.hopper.block import (
     any_picked,
     picked_words,
 )
-from dsa_plugin.attention.hopper.gather import Source, copy_panels, own_position
+from dsa_plugin.attention.hopper.gather import Source, fill_stage, own_position
 from dsa_plugin.attention.hopper.queries import stage_queries
 from dsa_plugin.attention.hopper.scores import LOG2_FRESH_WEIGHT, LOG2_MAX_WEIGHT
 from dsa_plugin.attention.hopper.tokens import Fragment
@@ -62,7 +62,6 @@ def _start_dots(block: Block, stage: Int32, latent: list[Fragment]) -> list[Floa
         wgmma.lone_step(block.sLastStep[0]),
         *(wgmma.moved(rope, step * wgmma.STEP_BYTES) for step in range(wgmma.STEPS_PER_ROW)),
     ]
-    memory.publish_to_async_proxy()  # the tile's copies
     wgmma.begin([])
     for step, a in enumerate(queries):
         sums = wgmma.multiply(block.tokens.kind, a, wgmma.moved(keys, wgmma.step_offset(TILE, step)), TILE, sums)
@@ -102,7 +101,6 @@ def _publish_weights(
     target = block.sTokens[stage] + _ROPE_PANEL * PANEL_BYTES + wgmma.swizzled(16 * warp + (lane & 15), lane >> 4)
     for step in range(wgmma.STEPS_PER_ROW):
         memory.store_matrices(target ^ (step * wgmma.STEP_BYTES), pairs[4 * step :][:4])
-    memory.publish_to_async_proxy()
     # With the same rounding in the total, that of a dominant weight cancels.
     rounded = [weight for pair in pairs for weight in ptx.unpack(block.tokens.kind, pair)]
     return moved, [ptx.fma(totals[row], decays[row], ptx.tree(add, _of_row(rounded, row))) for row in (0, 1)]
@@ -132,6 +130,7 @@ def score(block: cutlass.Constexpr, work: Work, softmax_scale: Float32) -> None:
     for tile in cutlass.range(work.tiles, unroll=1):
         stage, phase = sync.ring_place(tile, block.stages)
         sync.await_phase(block.full[stage], phase)
+        memory.publish_to_async_proxy()  # this tile's copies, and the last one's weights
         if any_picked(block, stage):
             dots = _start_dots(block, stage, latent)
             _hand_over(block, tile - 1)
@@ -145,6 +144,7 @@ def score(block: cutlass.Constexpr, work: Work, softmax_scale: Float32) -> None:
             peaks, totals = _publish_weights(block, stage, warp, logs, peaks, totals)
         else:
             _hand_over(block, tile - 1)
+    memory.publish_to_async_proxy()
     _hand_over(block, work.tiles - 1)
     _publish_statistics(block, warp, peaks, totals)
 
@@ -176,7 +176,7 @@ def feed_and_accumulate(
     for first in cutlass.range_constexpr(block.stages):
         if const_expr(first == block.stages - 1):
             sync.sync_group(Barrier.QUERIES_HELD, MATH_THREADS)
-        copy_panels(block, work, Int32(first), warp, source, entries[first], policy)
+        fill_stage(block, work, Int32(first), warp, source, entries[first], policy)
     sums = [Float32(0)] * (_OWN_DIMENSIONS // 2)
     for tile in cutlass.range(work.tiles, unroll=1):
         stage, phase = sync.ring_place(tile, block.stages)
@@ -188,5 +188,5 @@ def feed_and_accumulate(
                 sums = [item * decays[wgmma.row_of(i)] for i, item in enumerate(sums)]
             sums = _add_tile(block, stage, warp, sums)
         sync.sync_group(Barrier.VALUES, VALUE_THREADS)
-        copy_panels(block, work, tile + block.stages, warp, source, entry, policy)
+        fill_stage(block, work, tile + block.stages, warp, source, entry, policy)
     return [sums]
