@@ -247,6 +247,13 @@ def test_a_dense_batch_that_fills_its_waves_is_not_split(requests, splits):
 
 
 @pytest.mark.parametrize(
+    ("tiles", "splits"), [([100, 100, 100], [2, 2, 2]), ([50, 30, 30], [2, 2, 2]), ([500, 300, 300], [5, 3, 3])]
+)
+def test_a_dense_batch_takes_a_second_wave_only_if_it_ends_sooner(tiles, splits):
+    assert dense_splits([64 * count for count in tiles], 12, 6)[0].diff().tolist() == splits
+
+
+@pytest.mark.parametrize(
     ("pattern", "replacement", "error", "message"),
     [
         (r"bar\.sync 0;", "", KernelFault, "mbarrier is not initialized"),

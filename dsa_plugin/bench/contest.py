@@ -1,5 +1,6 @@
 """One job, timed on our kernel and on its peers."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from dsa_plugin.bench.timing import Item, graph_microseconds
 OURS = "ours"
 # Far above any rounding, far below the error of wrong picks: no time is reported for a kernel that is off by more.
 _MAX_ERROR = 0.02
+# These jobs reach the GPU's power limit, and the lowered clock would slow whichever is timed next.
+_REST_SECONDS = 0.2
 
 
 def require_close(name: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
@@ -33,6 +36,8 @@ class Contest:
     missing_peers: dict[str, str] = field(default_factory=dict)
 
     def time(self, name: str, call: Callable[[Item], object], items: Sequence[Item]) -> None:
+        torch.cuda.synchronize()
+        time.sleep(_REST_SECONDS)
         self.times_us[name] = graph_microseconds(call, items)
 
     @contextmanager

@@ -44,8 +44,12 @@ def _launchers(kv_format: str, heads: int, page_size: int) -> list[Callable[...,
 
 
 def _split_count(batch: int, splits_per_wave: int) -> int:
-    """Whole waves, with room for two splits a request. Then no split is longer than the batch's mean length."""
-    return -(-2 * batch // splits_per_wave) * splits_per_wave
+    """Whole waves, with room for two splits a request. Then no split is longer than the batch's mean length.
+
+    A few waves balance mixed lengths poorly, so up to four of them have room for twice as many.
+    """
+    for_two, for_four = (-(-count * batch // splits_per_wave) for count in (2, 4))
+    return max(for_two, min(for_four, 4)) * splits_per_wave
 
 
 def _merge_blocks(heads: int, teams: int, sms: int) -> int:

@@ -1,8 +1,9 @@
 """Splits a dense batch into runs of tiles, a block each, so that mixed lengths balance.
 
-A bisection finds the shortest run that needs no more blocks than there are. A request takes consecutive splits, from
-`mFirsts[request]` up to `mFirsts[request + 1]`, and `mOwners` gives each split's request. A batch that fills its waves
-as well without them gets no splits. A small batch needs no launch for this: each warp of attention works it out.
+A bisection finds the shortest run that fits a number of waves, and the number that ends soonest wins. A batch that
+fills its waves as well without them gets no splits. A request takes consecutive splits, from `mFirsts[request]` up to
+`mFirsts[request + 1]`, and `mOwners` gives each split's request. A small batch needs no launch for this: each warp of
+attention works it out.
 """
 
 import functools
@@ -23,6 +24,8 @@ from dsa_plugin.cute.sync import WARP
 
 # What a split costs to start, to write and to merge, in tiles.
 _SPLIT_COST = 4
+# What a further wave must gain besides, since it also splits requests that were whole.
+_WAVE_COST = 8
 _THREADS = 8 * WARP
 _SHARED = memory.SharedMemory()
 _sByWarp = _SHARED.take(WARP)
@@ -67,6 +70,20 @@ def _in_block(reduce: Reduction, value: Any) -> Any:
 
 
 @cute.jit
+def _finest_run(
+    scope: cutlass.Constexpr, total: Float32, splits_at: cutlass.Constexpr, requests: Int32, blocks: Int32
+) -> Int32:
+    # At best no block is idle, and at worst each request leaves one almost so. The margins cover rounding.
+    too_short = Int32(0.99 * total * ptx.reciprocal(Float32(blocks)))
+    enough = Int32(1.01 * total * ptx.reciprocal(Float32(blocks - requests))) + 1
+    while enough - too_short > 1:
+        run = (too_short + enough) >> 1
+        fits = scope(_sum, splits_at(run)) <= blocks
+        too_short, enough = ptx.where(fits, too_short, run), ptx.where(fits, run, enough)
+    return enough
+
+
+@cute.jit
 def _choose_run(
     scope: cutlass.Constexpr,
     total: Float32,
@@ -79,16 +96,14 @@ def _choose_run(
     """Of this thread's requests: their tiles, the most in one, and a function from a run to their splits."""
     total = scope(functools.partial(sync.butterfly, add, distances=(1, 2, 4, 8, 16)), total)
     most = cutlass.max(scope(_largest, most), 1)
-    # At best no block is idle, and at worst each request leaves one almost so. The margins cover rounding.
-    too_short = Int32(0.99 * total * ptx.reciprocal(Float32(blocks)))
-    enough = Int32(1.01 * total * ptx.reciprocal(Float32(blocks - requests))) + 1
-    while enough - too_short > 1:
-        run = (too_short + enough) >> 1
-        fits = scope(_sum, splits_at(run)) <= blocks
-        too_short, enough = ptx.where(fits, too_short, run), ptx.where(fits, run, enough)
-    whole_waves, split_waves = ptx.ceil_divide(requests, per_wave), ptx.ceil_divide(blocks, per_wave)
-    unsplit = Float32(whole_waves) * Float32(most) <= Float32(split_waves) * Float32(enough + _SPLIT_COST)
-    return ptx.where(unsplit, most, enough)
+    run, shortest = most, Float32(ptx.ceil_divide(requests, per_wave)) * Float32(most)
+    all_waves = ptx.ceil_divide(blocks, per_wave)
+    fewest_waves = cutlass.min(ptx.ceil_divide(2 * requests, per_wave), all_waves)
+    for waves in cutlass.range(fewest_waves, all_waves + 1, unroll=1):
+        finest = _finest_run(scope, total, splits_at, requests, cutlass.min(waves * per_wave, blocks))
+        time = Float32(waves) * Float32(finest + _SPLIT_COST) + Float32((waves - fewest_waves) * _WAVE_COST)
+        run, shortest = ptx.where(time < shortest, finest, run), cutlass.min(time, shortest)
+    return run
 
 
 @cute.jit
