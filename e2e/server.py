@@ -31,6 +31,7 @@ class GpuEvent(NamedTuple):
     name: str
     start_us: float
     duration_us: float
+    stream: int = 0
 
     @property
     def end_us(self) -> float:
@@ -163,7 +164,8 @@ def _launches(events: list[Any]) -> list[list[GpuEvent]]:
     """A graph's nodes all carry the correlation id of its launch."""
     launches = defaultdict(list)
     for event in sorted((event for event in events if event.get("cat") in _GPU_EVENTS), key=lambda event: event["ts"]):
-        launches[event["args"]["correlation"]].append(GpuEvent(event["name"], event["ts"], event["dur"]))
+        details = event["args"]
+        launches[details["correlation"]].append(GpuEvent(event["name"], event["ts"], event["dur"], details["stream"]))
     return list(launches.values())
 
 

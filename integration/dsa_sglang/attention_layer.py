@@ -1,19 +1,39 @@
 """SGLang's MLA layer, with everything that attention needs but the picks done beside the indexer.
 
 In decode and verify graphs, SGLang can absorb Q on the model's second stream. This adds RoPE and the KV write to that
-stream, so that attention follows top-k directly.
+stream, so that attention follows top-k directly. Before the indexer, the same stream projects its keys.
 """
 
 from typing import Any
 
 import torch
+from sglang.srt.layers.layer_boundary import get_attn_tp_context
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
 
+from dsa_sglang import projections
+from dsa_sglang.phases import in_decode_graph
+
 
 class PluginAttention(DeepseekV2AttentionMLA):
     dsa_decode_absorb_under_indexer = True
+
+    def forward_absorb_prepare(
+        self,
+        positions: torch.Tensor,
+        hidden_states: torch.Tensor,
+        forward_batch: Any,
+        zero_allocator: Any,
+        llama_4_scaling: torch.Tensor | None = None,
+        prev_topk_indices: torch.Tensor | None = None,
+    ) -> Any:
+        arguments = positions, hidden_states, forward_batch, zero_allocator, llama_4_scaling, prev_topk_indices
+        if not (in_decode_graph(forward_batch) and self.should_run_indexer(prev_topk_indices)):
+            return super().forward_absorb_prepare(*arguments)
+        # Stock finds the down-projection done. It joins the streams after its norms, and after absorbing Q.
+        with projections.keys_ahead(self.indexer, hidden_states, get_attn_tp_context().fetch_qkv_latent):
+            return super().forward_absorb_prepare(*arguments)
 
     def _absorb_q(
         self,

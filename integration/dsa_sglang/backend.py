@@ -16,7 +16,8 @@ from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
 import dsa_plugin
 from dsa_sglang import ranks, shadow
 from dsa_sglang.flags import read_config
-from dsa_sglang.indexer import PluginIndexerMetadata, is_decode_phase
+from dsa_sglang.indexer import PluginIndexerMetadata
+from dsa_sglang.phases import is_decode_phase
 from dsa_sglang.selector import TokenSelector
 from dsa_sglang.startup import decide
 

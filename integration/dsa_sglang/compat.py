@@ -33,7 +33,16 @@ _PROLOGUE_SEAMS = {
     f"{_OLD_INDEXER}._aiter_fused_fp8_active": "self forward_batch",
     f"{_OLD_INDEXER}._aiter_fused_fp8_prepare_and_store": "self x q_lora positions forward_batch layer_id num_tokens",
     f"{_OLD_INDEXER}._project_head_gates": "self x",
+    f"{_OLD_INDEXER}._fused_q_prepare_and_store": "self x q_lora positions forward_batch layer_id act_quant "
+    "num_tokens enable_dual_stream",
+    f"{_OLD_INDEXER}._fused_k_weights": "self x",
+    f"{_OLD_INDEXER}._fused_k_prepare_and_store": "self key_raw positions forward_batch layer_id act_quant ...",
+    f"{_OLD_INDEXER}._apply_ssmax_to_head_gates": "self weights_raw positions forward_batch",
+    f"{_OLD_INDEXER}._fused_q_quant": "self q weights_raw positions",
     f"{_POOL}._write_mla_kv_buffer": "self dst_buffer loc cache_k_nope cache_k_rope",
+    f"{_MLA}.forward_absorb_prepare": "self positions hidden_states forward_batch zero_allocator llama_4_scaling "
+    "prev_topk_indices",
+    f"{_MLA}.should_run_indexer": "self prev_topk_indices",
     f"{_MLA}._absorb_q": "self q latent_cache k_nope forward_batch w_kc save_kv_early",
     f"{_MLA}._split_q_nope_pe": "self q latent_cache",
     f"{_MLA}.prepare_mla_qkv": "self positions q q_pe k k_pe forward_batch",

@@ -1,32 +1,16 @@
 """SGLang's indexer, with one kernel after its projections, and the logits and top-k handed to a selector."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from sglang.srt.layers import deep_gemm_wrapper
-from sglang.srt.layers.attention.dsa.dsa_indexer import DUAL_STREAM_TOKEN_THRESHOLD, Indexer
+from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 from sglang.srt.layers.attention.dsa.dsa_indexer_metadata import DSAIndexerMetadata
 from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
-from sglang.srt.model_executor.runner import get_is_capture_mode
 
+from dsa_sglang import projections
 from dsa_sglang.selector import TokenSelector
-
-
-def is_decode_phase(mode: Any) -> bool:
-    """Whether SGLang runs this forward mode on its decode kernel and the paged indexer."""
-    return bool(mode.is_decode_or_idle() or mode.is_target_verify() or mode.is_draft_extend_v2())
-
-
-@functools.cache
-def side_streams() -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
-    """The indexers' own. Work on them starts by waiting for the main stream, so their memory is safe to read there.
-
-    The model's second stream goes on to MLA's projections without such a wait, and could reuse it too early.
-    """
-    return torch.cuda.Stream(), torch.cuda.Stream()
 
 
 def pages_to_write(pool: Any, layer_id: int) -> torch.Tensor:
@@ -44,6 +28,8 @@ class PluginIndexerMetadata(DSAIndexerMetadata):
 class PluginIndexer(Indexer):
     # `dsa_plugin.prepare_index` with its options, once start-up has chosen it.
     prepare_index: Callable[..., tuple[torch.Tensor, torch.Tensor]] | None = None
+    # Set only inside `projections.keys_ahead`.
+    early_keys: Any = None
 
     # SGLang made these two for AMD's fused writer. They replace all that lies between the input and the logits.
     def _aiter_fused_fp8_active(self, forward_batch: Any) -> Any:
@@ -56,9 +42,8 @@ class PluginIndexer(Indexer):
             return super()._aiter_fused_fp8_prepare_and_store(x, q_lora, positions, forward_batch, layer_id, **options)
         # A prefill graph passes the number of its rows that are real.
         real = slice(options.get("num_tokens"))
-        in_decode_graph = get_is_capture_mode() and is_decode_phase(forward_batch.forward_mode)
         q_codes, weights = self.prepare_index(
-            *(part[real] for part in self._project(x, q_lora, side_by_side=in_decode_graph)),
+            *(part[real] for part in projections.unfused(self, x, q_lora, forward_batch)),
             positions[real].long(),
             self.rotary_emb.cos_sin_cache,
             pages_to_write(get_token_to_kv_pool(), layer_id),
@@ -66,30 +51,10 @@ class PluginIndexer(Indexer):
         )
         return q_codes, weights.unsqueeze(-1)
 
-    def _project(self, x: torch.Tensor, q_lora: torch.Tensor, *, side_by_side: bool) -> tuple[torch.Tensor, ...]:
-        """Queries, normalized keys and head gates."""
-        if not side_by_side or self.alt_stream is None or len(x) > DUAL_STREAM_TOKEN_THRESHOLD:
-            return self._queries(q_lora), self._keys(x), self._project_head_gates(x)
-        main_stream, (key_stream, gate_stream) = torch.cuda.current_stream(), side_streams()
-        key_stream.wait_stream(main_stream)
-        gate_stream.wait_stream(main_stream)
-        # DeepGEMM's persistent blocks would otherwise hold every SM.
-        with deep_gemm_wrapper.configure_deep_gemm_num_sms(self.half_device_sm_count):
-            q = self._queries(q_lora)
-        with torch.cuda.stream(key_stream):
-            keys = self._keys(x)
-        with torch.cuda.stream(gate_stream):
-            gates = self._project_head_gates(x)
-        main_stream.wait_stream(gate_stream)
-        main_stream.wait_stream(key_stream)
-        return q, keys, gates
-
-    def _queries(self, q_lora: torch.Tensor) -> Any:
-        return self.wq_b(q_lora)[0].view(-1, self.n_heads, self.head_dim)
-
-    def _keys(self, x: torch.Tensor) -> Any:
-        # The norm stays stock's: FlashInfer has two kernels for it, and picks one by what is installed.
-        return self.k_norm(self.wk(x)[0])
+    def _fused_q_prepare_and_store(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.early_keys is None:
+            return super()._fused_q_prepare_and_store(x, *args, **kwargs)
+        return projections.finish_fused(self, *args, **kwargs)
 
     def _get_topk_paged(
         self, forward_batch: Any, layer_id: int, q_fp8: torch.Tensor, weights: torch.Tensor, metadata: Any

@@ -10,8 +10,7 @@ from dsa_plugin.config import DSAConfig
 from dsa_plugin.formats.kv_cache import LATENT_DIM, ROPE_DIM
 from dsa_plugin.prologue.interface import PrologueProblem
 from dsa_plugin.prologue.op import choose_backend, store_index_keys
-from dsa_sglang import allow_list, compat, gpu
-from dsa_sglang.indexer import side_streams
+from dsa_sglang import allow_list, compat, gpu, projections
 from dsa_sglang.takeover import Stock, Takeover
 
 # SGLang points padded rows at slot 0, and keeps their KV out of it.
@@ -46,10 +45,8 @@ def install(takeover: Takeover, runner: Any, use_pdl: bool) -> None:
 
         for attention in allow_list.attention_layers(runner):
             attention.__class__ = PluginAttention
-        # Stock's fused indexer would otherwise queue ahead of the projections, on the model's second stream.
-        for indexer in allow_list.indexers(runner):
-            if indexer.alt_stream is not None:
-                indexer.alt_stream = side_streams()[0]
+            if attention.indexer is not None and projections.shares_sms(attention.indexer):
+                _project_on_all_sms(attention, device)
 
 
 def _why_none(config: DSAConfig) -> str | None:
@@ -79,6 +76,13 @@ def _install_index_writer(indexer: Any, device: torch.device, **options: Any) ->
     if options["index_format"] == "split8":
         indexer.store_keys = functools.partial(store_index_keys, **options)
         indexer.store_keys(cache, skipped, q[:, 0])
+
+
+def _project_on_all_sms(attention: Any, device: torch.device) -> None:
+    """SGLang precompiles DeepGEMM for a weight's shape at its first use, with the SMs given then. Prefill takes all."""
+    x = torch.zeros(1, attention.indexer.hidden_size, dtype=torch.bfloat16, device=device)
+    attention.fused_qkv_a_proj_with_mqa(x)
+    attention.indexer.wk(x)
 
 
 def _install_kv_writer(pool: Any, device: torch.device, **options: Any) -> None:

@@ -52,11 +52,16 @@ class Run:
     kv: str = "fp8_e4m3"
     stock_fusion: bool = True
     index_format: str = "fp8"
+    fp8_weights: bool = False
 
     def __str__(self):
         mode = ("graphs" if self.graphs else "eager") + ("" if self.stock_fusion else "-unfused")
         keys = "" if self.index_format == "fp8" else f"-{self.index_format}"
-        return f"{self.model}-{self.kernels}-{self.kv}-mtp{self.steps}-{mode}{keys}"
+        return f"{self.checkpoint}-{self.kernels}-{self.kv}-mtp{self.steps}-{mode}{keys}"
+
+    @property
+    def checkpoint(self):
+        return self.model + ("-fp8-weights" if self.fp8_weights else "")
 
     @property
     def baseline(self):
@@ -67,7 +72,7 @@ class Run:
     @property
     def prefill_graph(self):
         """They are slow to capture, so only the plainest servers have one."""
-        return self.graphs and self.stock_fusion and not self.steps
+        return self.graphs and self.stock_fusion and not self.steps and not self.fp8_weights
 
     @property
     def profiled(self):
@@ -113,6 +118,7 @@ class Outcome:
     draft_outputs: torch.Tensor
     first_layer_caches: list[torch.Tensor]
     graph_kernels: list[list[str]]
+    graph_streams: list[int]  # For each replay, how many the driver spread it over.
     second_turn: Prefill
     # Of the second turn. Decode is in graphs, and a prefill graph stops for the indexer and for attention.
     kernels_outside_graphs: list[str]
@@ -137,7 +143,7 @@ def serve(run, folder):
         "PROBE_DRAFTS": "1" if run.steps else "",
         "PROBE_WRONG_PICKS": "1" if run.kernels == "wrong_picks" else "",
     }
-    with Server(folder / run.model, folder / f"{run}.log", run.flags, variables) as server:
+    with Server(folder / run.checkpoint, folder / f"{run}.log", run.flags, variables) as server:
         server.wait_until_ready()
         replies = server.generate(PROMPTS, NEW_TOKENS, **_LOGPROBS)
         long_rows = server.generate([LONG_PROMPT], [LONG_GROWTH], **_LOGPROBS) if run.decodes_a_long_row else []
@@ -166,6 +172,7 @@ def serve(run, folder):
             draft_outputs=draft_outputs,
             first_layer_caches=caches,
             graph_kernels=[[event.name for event in replay] for replay in replays],
+            graph_streams=[len({event.stream for event in replay}) for replay in replays],
             second_turn=second_turns[0],
             kernels_outside_graphs=[events[0].name for events in launches if len(events) == 1],
             decoded_and_prefilled=decoded_and_prefilled,

@@ -30,6 +30,7 @@ PLUGIN_RUNS = [
     Run("deepseek", "plugin", steps=5, graphs=False),
     Run("deepseek", "deep_gemm", steps=5),
     Run("deepseek", "plugin", steps=3, kv="bfloat16"),
+    Run("deepseek", "plugin", fp8_weights=True),
     Run("glm", "cute_logits"),
     Run("glm", "plugin", graphs=False),
     Run("glm", "plugin", stock_fusion=False),
@@ -78,8 +79,8 @@ def outcome_of(request, tmp_path_factory):
     selected = [item.callspec.params["run"] for item in request.session.items if item.module is request.module]
     runs = dict.fromkeys(needed for run in selected for needed in (run.baseline, run))
     runs |= dict.fromkeys(replace(run, steps=0) for run in selected if run.kernels == "stock")
-    for model in {run.model for run in runs}:
-        STAND_INS[model].write(folder / model)
+    for checkpoint, run in {run.checkpoint: run for run in runs}.items():
+        STAND_INS[run.model].with_weights(fp8=run.fp8_weights).write(folder / checkpoint)
     with ThreadPoolExecutor(os.cpu_count() * 3 // 2) as pool:
         futures = {run: pool.submit(serve, run, folder) for run in runs}
     return lambda run: futures[run].result()
@@ -261,6 +262,12 @@ def test_the_graphs_hold_our_kernels(outcome_of, run):
     if run.baseline.kernels == "stock":
         stock = [name for kernels in outcome_of(run.baseline).graph_kernels for name in kernels]
         assert (stages_in(stock, STOCK_KERNELS), stages_in(stock, OUR_KERNELS)) == (set(STOCK_KERNELS), set())
+
+
+@each([run for run in GRAPH_RUNS if run.baseline.kernels == "stock"])
+def test_the_graphs_take_no_more_streams_than_stocks(outcome_of, run):
+    """Each further one costs GPU memory."""
+    assert 2 <= max(outcome_of(run).graph_streams) <= max(outcome_of(run.baseline).graph_streams)
 
 
 @each(GRAPH_RUNS + OPT_IN_RUNS)

@@ -34,7 +34,8 @@ def graph_events():
     for launch, (nodes, stock_us) in enumerate(graphs):
         for _ in range(nodes):
             duration = stock_us / (2 if options.dsa_plugin else 1)
-            yield {"cat": "kernel", "name": "kernel", "ts": now, "dur": duration, "args": {"correlation": launch}}
+            details = {"correlation": launch, "stream": 7}
+            yield {"cat": "kernel", "name": "kernel", "ts": now, "dur": duration, "args": details}
             now += duration
         now += 5000
 
