@@ -31,7 +31,7 @@ from sglang_versions import VERSIONS
 from tokenizers import Tokenizer
 from typer.testing import CliRunner
 
-from e2e.replay import ReplayError
+from e2e.replay import ReplayError, memory
 from e2e.replay.client import require_replies
 from e2e.replay.command import app
 from e2e.replay.fit import needed_bytes, require_fit
@@ -59,7 +59,9 @@ def replay(folder, *arguments):
 def test_a_whole_replay(tmp_path, monkeypatch, version, stand_in, steps):
     mock_sglang(monkeypatch, version)
     full = narrow_stand_in(monkeypatch, stand_in)
-    monkeypatch.setattr("e2e.replay.measure.gpu_memory_gib", iter([70.5, 72.0]).__next__)
+    monkeypatch.setattr("e2e.replay.memory.used_gib", iter([60.5, 61.0]).__next__)
+    peaks = iter([70.5, 72.0])
+    monkeypatch.setattr("e2e.replay.memory.with_peak_gib", lambda work: (work(), next(peaks)))
     trace = tmp_path / "[bold]$_$ :smile:.json"
     trace.write_text(trace_text(user_turns("a" * 96, "bbbb"), [[], *user_turns("c" * 94, "differ", "dddddd")]))
     options = "--stand-in", stand_in, "--trace", trace, "--mtp-steps", steps, "--concurrency", 2, "--output-tokens", 4
@@ -91,7 +93,8 @@ def test_a_whole_replay(tmp_path, monkeypatch, version, stand_in, steps):
     assert table in result.stdout
     assert re.search(rf"{steps} +2 +GPU time a step, ms +{step_ms}.00 +{step_ms / 2:.2f} +2.00x", table)
     assert re.search("identical replies +3 of 4", table)
-    assert re.search("GPU memory in use, GiB +72.00 +70.50 ", table)
+    assert re.search("GPU memory after start-up, GiB +61.00 +60.50 ", table)
+    assert re.search("GPU memory at its peak, GiB +72.00 +70.50 ", table)
     assert str(trace) in table
     assert ("block-FP8 weights" in table) == (stand_in == "glm")
     assert all("no experts and random weights" in text for text in (table, document["notes"][-1]))
@@ -115,6 +118,14 @@ def test_a_whole_replay(tmp_path, monkeypatch, version, stand_in, steps):
         "history keeps its ids": True,
     }
     assert as_read.result() == [expected | {"plugin": on} for on in (False, True)]
+
+
+def test_the_peak_is_one_that_passes_during_the_work(monkeypatch):
+    readings = [3.0, 9.0, 4.0]
+    monkeypatch.setattr(memory, "used_gib", lambda: readings.pop(0) if readings else 2.0)
+    assert memory.with_peak_gib(lambda: wait_until(lambda: not readings) or "done") == ("done", 9.0)
+    monkeypatch.setattr(memory, "used_gib", lambda: None)
+    assert memory.with_peak_gib(list) == ([], None)
 
 
 def read_as_sglang(model, logs):
@@ -261,4 +272,4 @@ def test_a_replay_on_real_servers(tmp_path, monkeypatch):
     for figures in (case["stock"], case["plugin"]):
         assert figures["cache_hit_rate_pct"] > 50
         assert figures["gpu_step_ms"] > 0
-        assert figures["gpu_memory_gib"] > 2
+        assert min(figures["idle_memory_gib"], figures["gpu_memory_gib"]) > 2

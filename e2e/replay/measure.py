@@ -8,9 +8,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from e2e.decode_time import TIMED_STEPS, fill_prefix_cache, profile_decode, span_us
+from e2e.replay import memory
 from e2e.replay.client import waiting_client
 from e2e.replay.trace import Trace
 from e2e.server import GpuEvent, Server
@@ -51,7 +50,7 @@ def measure(
             for concurrency, trace in workload.traces.items()
         }
         server.wait_until_ready()
-        start_up_s, settings = time.monotonic() - began, server.settings()
+        start_up_s, idle_gib, settings = time.monotonic() - began, memory.used_gib(), server.settings()
         line = server.start_up_line() if plugin else None
         steps = settings["speculative_num_steps"] or 0
         measurements = []
@@ -62,10 +61,11 @@ def measure(
                 for turns in trace.conversations[:concurrency]
             ]
             _warm_up(server, prompts)
-            result = clients[concurrency]()
+            result, peak_gib = memory.with_peak_gib(clients[concurrency])
             figures = {name: result[name] for name in (*_CLIENT_FIGURES, "accept_length")} | {
                 "cache_hit_rate_pct": result["cache_report"]["cache_hit_rate_pct"],
-                "gpu_memory_gib": gpu_memory_gib(),
+                "idle_memory_gib": idle_gib,
+                "gpu_memory_gib": peak_gib,
                 "cache_ktokens": settings["max_total_num_tokens"] / 1000,
                 "start_up_s": start_up_s,
             }
@@ -99,11 +99,6 @@ def _with_new_end(prompt: list[int], tokens: int) -> list[int]:
 
 def _profile_file(log: Path, name: str) -> Path:
     return log.with_name(f"{log.stem}-{name}.trace.json.gz")
-
-
-def gpu_memory_gib() -> float | None:
-    """All that is in use on the first GPU. That includes the working memory which PyTorch has cached."""
-    return torch.cuda.device_memory_used(0) / 2**30 if torch.cuda.is_available() else None
 
 
 def median_step_ms(replays: list[list[GpuEvent]]) -> float | None:

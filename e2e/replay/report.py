@@ -22,7 +22,8 @@ _LABELS = {
     "output_throughput": "output tokens a second",
     "cache_hit_rate_pct": "prompt tokens from the cache, %",
     "cache_ktokens": "cache size, thousands of tokens",
-    "gpu_memory_gib": "GPU memory in use, GiB",
+    "idle_memory_gib": "GPU memory after start-up, GiB",
+    "gpu_memory_gib": "GPU memory at its peak, GiB",
     "start_up_s": "start-up, s",
 }
 _AGREEMENT = "identical replies"
@@ -86,7 +87,7 @@ def _table(cases: list[dict[str, Any]]) -> Table:
 def _plot(notes: list[str], cases: list[dict[str, Any]]) -> Figure:
     figure = Figure(figsize=(16, 11), layout="constrained")
     figure.suptitle("\n".join(notes), parse_math=False)
-    *panels, legend = figure.subplots(3, 4).flatten()
+    panels = figure.subplots(3, 4).flatten()
     for color, steps in enumerate(dict.fromkeys(case["mtp_steps"] for case in cases)):
         series = [case for case in cases if case["mtp_steps"] == steps]
         levels = [str(case["concurrency"]) for case in series]
@@ -98,6 +99,5 @@ def _plot(notes: list[str], cases: list[dict[str, Any]]) -> Figure:
         panels[-1].plot(levels, shares, f"C{color}o-")
     for panel, label in zip(panels, [*_LABELS.values(), f"{_AGREEMENT}, %"], strict=True):
         panel.set(title=label, xlabel="concurrency", ylim=(0, 1.1 * panel.get_ylim()[1]))
-    legend.set_axis_off()
-    legend.legend(*panels[0].get_legend_handles_labels(), loc="center")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure
