@@ -25,7 +25,6 @@ from e2e import block_fp8
 
 VOCABULARY = 4096
 END_OF_SEQUENCE = 1
-LOGPROB_TOLERANCE = 0.15  # Root mean square over a request, between two correct servers.
 _LAYERS = 4
 _SUCCESSOR_GAIN = 28.0  # Puts the successor's logit near 13; the others are standard normal.
 _ATTENTION_GAIN = 2.0  # An average over 2048 values is small beside the residual stream.
@@ -75,6 +74,11 @@ class StandIn:
     def weight_bytes(self) -> int:
         shapes = self._shapes().items()
         return sum(math.prod(shape) * (1 if self._is_fp8(name, shape) else 2) for name, shape in shapes)
+
+    @property
+    def logprob_tolerance(self) -> float:
+        """Root mean square over a request, between two correct servers. FP8 GEMMs also round their activations."""
+        return 0.25 if "quantization_config" in self.config else 0.15
 
     @property
     def cache_bytes_per_token(self) -> int:

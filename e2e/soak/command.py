@@ -18,7 +18,7 @@ from e2e.soak.driver import IN_FLIGHT, diagnosed, drive, for_seconds
 from e2e.soak.ledger import Ledger
 from e2e.soak.report import Report
 from e2e.soak.traffic import OVERCOMMIT, PLUGIN_FLAGS, STOCK_FLAGS, Traffic
-from e2e.stand_in import LOGPROB_TOLERANCE, STAND_INS
+from e2e.stand_in import STAND_INS
 
 _START_SECONDS = 1800  # A first start builds SGLang's kernels one by one.
 _WARM_UP_ARRIVALS = 16
@@ -35,11 +35,14 @@ def soak(
     fp8_weights: Fp8Weights = False,
     seed: int = 0,
     hang_seconds: Annotated[float, typer.Option(min=1, help="The longest wait for a reply.")] = 300,
-    tolerance: Annotated[float, typer.Option(min=0, help="For log-probabilities.")] = LOGPROB_TOLERANCE,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, help="For log-probabilities.", show_default="by the weights' format")
+    ] = None,
     out: OutFolder = None,
 ) -> None:
     """Soak SGLang with the plugin in random arrivals, aborts, retraction, prefix hits and HiCache offload."""
-    flags = server_arguments or []
+    flags, generated = server_arguments or [], STAND_INS[stand_in].with_weights(fp8=fp8_weights)
+    tolerance = generated.logprob_tolerance if tolerance is None else tolerance
     with failures_explained("soak"), ExitStack() as stack:
         out = prepare("soak", flags, out)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -53,7 +56,7 @@ def soak(
             return server
 
         _announce(f"starting the servers, with logs in {out}")
-        model = STAND_INS[stand_in].with_weights(fp8=fp8_weights).write(folder / "model")
+        model = generated.write(folder / "model")
         probe_file = folder / "probe.json"
         plugin = start("plugin", PLUGIN_FLAGS, OVERCOMMIT | probe.variables(probe_file))
         stock = start("stock", STOCK_FLAGS, {})

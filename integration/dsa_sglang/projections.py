@@ -1,6 +1,6 @@
 """The indexer's three projections. In decode graphs they share the model's two streams.
 
-A third stream would hold a cuBLAS workspace, and would more than double the driver's memory for each graph.
+A third stream would hold a cuBLAS workspace, and would about double the driver's memory for each graph.
 """
 
 from collections.abc import Callable, Iterator

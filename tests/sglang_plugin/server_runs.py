@@ -9,7 +9,7 @@ from server_probe import COMPARED_TOKENS, CONTEXT
 
 from dsa_plugin.formats.split8 import ONE_PASS_LENGTH
 from e2e.server import Server, mtp_flags
-from e2e.stand_in import VOCABULARY, random_prompt
+from e2e.stand_in import STAND_INS, VOCABULARY, random_prompt
 
 
 def _every_stage(backend):
@@ -58,6 +58,10 @@ class Run:
         mode = ("graphs" if self.graphs else "eager") + ("" if self.stock_fusion else "-unfused")
         keys = "" if self.index_format == "fp8" else f"-{self.index_format}"
         return f"{self.checkpoint}-{self.kernels}-{self.kv}-mtp{self.steps}-{mode}{keys}"
+
+    @property
+    def stand_in(self):
+        return STAND_INS[self.model].with_weights(fp8=self.fp8_weights)
 
     @property
     def checkpoint(self):

@@ -12,15 +12,14 @@ from server_probe import DRAFT_PHASES
 from server_runs import FIRST_TURN, GROWTH, LONG_GROWTH, NEW_TOKENS, PROMPTS, Run, install_probe, serve
 
 from dsa_plugin.formats.index_cache import token_bytes
-from e2e.stand_in import STAND_INS, continuation, misleads_draft
+from e2e.stand_in import continuation, misleads_draft
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(importlib.util.find_spec("sglang") is None, reason="needs SGLang"),
 ]
 
-# Root mean square differences from the baseline, for each request. docs/serving.md has the measured ones.
-LOGPROB_TOLERANCE = 0.15
+# A root mean square difference from the baseline, for each request. docs/serving.md has the measured ones.
 DRAFT_TOLERANCE = 0.11
 
 PLUGIN_RUNS = [
@@ -49,7 +48,7 @@ SPLIT8_RUNS = [run for run in FORMAT_RUNS if run.index_format == "split8"]
 OPT_IN_RUNS = [*FORMAT_RUNS, Run("deepseek", "triton", steps=5), Run("glm", "triton", steps=5, kv="bfloat16")]
 WRONG_RUNS = [Run("deepseek", "wrong_picks", steps=5), Run("glm", "wrong_picks", steps=3)]
 SHADOW_RUN = Run("glm", "shadow", steps=3, graphs=False)
-STOCK_MTP_RUNS = [run.baseline for run in WRONG_RUNS]
+STOCK_MTP_RUNS = [*(run.baseline for run in WRONG_RUNS), Run("deepseek", "stock", steps=3, fp8_weights=True)]
 
 OUR_KERNELS = {"logits": "dsa_paged_logits", "top-k": "dsa_topk", "attention": "dsa_sparse_mla"}
 STOCK_KERNELS = {
@@ -80,7 +79,7 @@ def outcome_of(request, tmp_path_factory):
     runs = dict.fromkeys(needed for run in selected for needed in (run.baseline, run))
     runs |= dict.fromkeys(replace(run, steps=0) for run in selected if run.kernels == "stock")
     for checkpoint, run in {run.checkpoint: run for run in runs}.items():
-        STAND_INS[run.model].with_weights(fp8=run.fp8_weights).write(folder / checkpoint)
+        run.stand_in.write(folder / checkpoint)
     with ThreadPoolExecutor(os.cpu_count() * 3 // 2) as pool:
         futures = {run: pool.submit(serve, run, folder) for run in runs}
     return lambda run: futures[run].result()
@@ -189,14 +188,14 @@ def test_a_row_that_takes_two_passes_agrees(outcome_of, run):
     difference = rms(ours - theirs)
     print(f"{run} long row: {difference:.3f}")
     assert len(ours) == LONG_GROWTH
-    assert difference < LOGPROB_TOLERANCE
+    assert difference < run.stand_in.logprob_tolerance
 
 
 @each(PLUGIN_RUNS + OPT_IN_RUNS)
 def test_logprobs_agree(outcome_of, run):
     expected = [continuation(*request) for request in zip(PROMPTS, NEW_TOKENS, strict=True)]
     assert outcome_of(run).tokens == outcome_of(run.baseline).tokens == expected
-    assert (logprob_differences(outcome_of, run) < LOGPROB_TOLERANCE).all()
+    assert (logprob_differences(outcome_of, run) < run.stand_in.logprob_tolerance).all()
 
 
 @each(GRAPH_RUNS)
@@ -212,7 +211,7 @@ def test_the_first_layers_caches_hold_stocks_bytes(outcome_of, run):
 @each(STOCK_MTP_RUNS)
 def test_stock_agrees_with_itself(outcome_of, run):
     """The noise that the tolerance must admit: rounding moves a few picks across the top-k cutoff."""
-    assert (logprob_differences(outcome_of, run, replace(run, steps=0)) < LOGPROB_TOLERANCE).all()
+    assert (logprob_differences(outcome_of, run, replace(run, steps=0)) < run.stand_in.logprob_tolerance).all()
 
 
 @each(MTP_RUNS + [run for run in OPT_IN_RUNS if run.steps])
@@ -228,9 +227,9 @@ def test_wrong_picks_exceed_the_tolerances(outcome_of, run):
     long = torch.tensor([len(prompt) > 3000 for prompt in PROMPTS])
     logprobs = logprob_differences(outcome_of, run)
     drafts = torch.stack([draft_differences(outcome_of, run, phase) for phase in DRAFT_PHASES])
-    assert (logprobs[long] > LOGPROB_TOLERANCE).all()
+    assert (logprobs[long] > run.stand_in.logprob_tolerance).all()
     assert (drafts[:, long] > DRAFT_TOLERANCE).all()
-    assert second_turn_difference(outcome_of, run) > LOGPROB_TOLERANCE
+    assert second_turn_difference(outcome_of, run) > run.stand_in.logprob_tolerance
 
 
 @each(MTP_RUNS)
@@ -288,7 +287,7 @@ def test_a_prefill_after_a_prefix_hit_agrees(outcome_of, run):
     assert cached == len(FIRST_TURN) // 64 * 64
     (in_graph,) = re.findall(rf"Prefill batch.*#cached-token: {cached},.*cuda graph: (\w+)", outcome_of(run).log)
     assert in_graph == str(run.prefill_graph)
-    assert second_turn_difference(outcome_of, run) < LOGPROB_TOLERANCE
+    assert second_turn_difference(outcome_of, run) < run.stand_in.logprob_tolerance
 
 
 @each([run for run in PLUGIN_RUNS + OPT_IN_RUNS if run.decodes_a_prompt])
@@ -297,7 +296,7 @@ def test_a_prompt_prefilled_at_once_agrees_with_one_reached_by_decoding(outcome_
     assert (len(decoded), prefilled.cached_tokens) == (GROWTH, 0)
     difference = rms(decoded - prefilled.logprobs)
     print(f"{run} prefilled against decoded: {difference:.3f}")
-    assert difference < LOGPROB_TOLERANCE
+    assert difference < run.stand_in.logprob_tolerance
 
 
 @each([SHADOW_RUN])
@@ -310,7 +309,7 @@ def test_shadow_mode_finds_the_plugin_close_to_stock(outcome_of, run):
         (model, phase, str(layer)) for model in layers for phase in ("decode", "prefill") for layer in layers[model]
     }
     for model, _, layer, selected, overlap, lowest, attended, error, highest in rows:
-        if model == "target" and STAND_INS["glm"].config["indexer_types"][int(layer)] == "shared":
+        if model == "target" and run.stand_in.config["indexer_types"][int(layer)] == "shared":
             assert selected == "0"
         else:
             assert float(overlap) > 0.99
@@ -318,7 +317,7 @@ def test_shadow_mode_finds_the_plugin_close_to_stock(outcome_of, run):
         assert int(attended) > 0
         assert 0 < float(error) < 0.02, "an error of 0 would mean that one kernel ran twice"
         assert float(highest) < 0.05
-    assert (logprob_differences(outcome_of, run) < LOGPROB_TOLERANCE).all()
+    assert (logprob_differences(outcome_of, run) < run.stand_in.logprob_tolerance).all()
 
 
 @each(PLUGIN_RUNS[:1])
