@@ -81,6 +81,10 @@ def warp_reduce(op: str, value: Int32) -> Int32:
     return asm(f"redux.sync.{op} $0, $1, -1;", [Int32], value)[0]
 
 
+def sum_first_lanes(value: Int32, lanes: Int32) -> Int32:
+    return warp_reduce("add.s32", where(lane_index() < lanes, value, 0))
+
+
 def butterfly(combine: Callable[[Any, Any], Any], value: Any, distances: Iterable[int]) -> Any:
     for distance in distances:
         value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))

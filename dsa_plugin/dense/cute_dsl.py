@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from dsa_plugin.attention.hopper import BLOCK_HEADS, MERGE_TEAMS, RECORD_BYTES, SMALL_BATCH, TILE
+from dsa_plugin.attention.hopper import BLOCK_HEADS, MERGE_TEAMS, RECORD_BYTES, SMALL_BATCH, SPLITS_PER_REQUEST, TILE
 from dsa_plugin.attention.partition import block_head_counts, merge_blocks_per_sm, merge_teams
 from dsa_plugin.backends import hopper_refusal, sm_count
 from dsa_plugin.cute.cache import Kernel
@@ -44,12 +44,9 @@ def _launchers(kv_format: str, heads: int, page_size: int) -> list[Callable[...,
 
 
 def _split_count(batch: int, splits_per_wave: int) -> int:
-    """Whole waves, with room for two splits a request. Then no split is longer than the batch's mean length.
-
-    A few waves balance mixed lengths poorly, so up to four of them have room for twice as many.
-    """
-    for_two, for_four = (-(-count * batch // splits_per_wave) for count in (2, 4))
-    return max(for_two, min(for_four, 4)) * splits_per_wave
+    """Whole waves. A few balance mixed lengths poorly, so up to four of them have room for twice as many splits."""
+    needed, doubled = (-(-factor * SPLITS_PER_REQUEST * batch // splits_per_wave) for factor in (1, 2))
+    return max(needed, min(doubled, 4)) * splits_per_wave
 
 
 def _merge_blocks(heads: int, teams: int, sms: int) -> int:

@@ -6,6 +6,8 @@ BLOCK_HEADS = (8, 16, 32, 64)
 PREFILL_ROWS = 384
 # A dense batch of up to a request a lane is split by the attention kernel itself, which saves a launch.
 SMALL_BATCH = 32
+# A dense batch has room for at least this many on average. Then none is longer than the batch's mean length.
+SPLITS_PER_REQUEST = 2
 # Of a sparse row.
 MAX_SPLITS = 32
 # A merge holds this many splits in a thread, and gives a head to one team of threads or to several.

@@ -15,7 +15,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
-from dsa_plugin.attention.hopper import SMALL_BATCH, TILE
+from dsa_plugin.attention.hopper import SMALL_BATCH, SPLITS_PER_REQUEST, TILE
 from dsa_plugin.cute import memory, ptx, sync
 from dsa_plugin.cute.compiler import fake_tensor
 from dsa_plugin.cute.lengths import row_length
@@ -98,7 +98,7 @@ def _choose_run(
     most = cutlass.max(scope(_largest, most), 1)
     run, shortest = most, Float32(ptx.ceil_divide(requests, per_wave)) * Float32(most)
     all_waves = ptx.ceil_divide(blocks, per_wave)
-    fewest_waves = cutlass.min(ptx.ceil_divide(2 * requests, per_wave), all_waves)
+    fewest_waves = cutlass.min(ptx.ceil_divide(SPLITS_PER_REQUEST * requests, per_wave), all_waves)
     for waves in cutlass.range(fewest_waves, all_waves + 1, unroll=1):
         finest = _finest_run(scope, total, splits_at, requests, cutlass.min(waves * per_wave, blocks))
         time = Float32(waves) * Float32(finest + _SPLIT_COST) + Float32((waves - fewest_waves) * _WAVE_COST)
@@ -180,8 +180,7 @@ class DenseSplits:
             tiles = memory.load_vector_if(request < requests, Int32, address(mFirsts, request), 1)[0]
             splits = ptx.ceil_divide(tiles, run)
             by_warp = _by_warp(_sum(splits))
-            before = _sum(ptx.where(sync.lane_index() < sync.warp_index(), by_warp, 0))
-            end = taken + before + sync.warp_prefix_sum(splits)
+            end = taken + sync.sum_first_lanes(by_warp, sync.warp_index()) + sync.warp_prefix_sum(splits)
             memory.store_if(request <= requests, address(mFirsts, request), end - splits)
             for split in cutlass.range(end - splits, end):
                 memory.store(address(mOwners, split), request)

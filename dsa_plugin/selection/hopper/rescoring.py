@@ -118,7 +118,7 @@ class Rescorer:
         teams.await_readers(team)
         teams.sync_team(team)
         least, total = teams.read_member(team, cutlass.min(lane, team.size - 1), _SUMMARY[0], 2)
-        mean = ptx.divide(sync.warp_reduce("add.s32", ptx.where(lane < team.size, total, 0)), k)
+        mean = ptx.divide(sync.sum_first_lanes(total, team.size), k)
         squares = memory.load_vector(Float32, _SQUARES[0]) + memory.load_vector(Float32, _SQUARES[4])
         typical_scale = (mean << split8.SCALE_SUM_SHIFT).bitcast(Float32)
         margin = split8.MARGIN * ptx.square_root(ptx.tree(add, squares)) * typical_scale

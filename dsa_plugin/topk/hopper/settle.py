@@ -43,7 +43,7 @@ def sum_earlier_warps(count: Int32, bank: Int32 | int = 0) -> tuple[Int32, Int32
     memory.store_if(lane == WARP - 1, WARP_COUNTS[WARP * bank + warp], count)
     sync.sync_block()
     counts = memory.load(Int32, WARP_COUNTS[WARP * bank + lane])
-    before, total = (sync.warp_reduce("add.s32", ptx.where(lane < end, counts, 0)) for end in (warp, layout.warps()))
+    before, total = (sync.sum_first_lanes(counts, end) for end in (warp, layout.warps()))
     return before, total
 
 
@@ -52,9 +52,7 @@ def _gather_member(team: Team, member: Int32, tied: cutlass.Boolean) -> None:
     lane = sync.lane_index()
     (counts,) = teams.read_member(team, cutlass.min(lane, team.size - 1), BLOCK_COUNTS[0])
     keys = teams.read_member(team, member, OWN_UNDECIDED[4 * lane], 4)
-    before, through, total = (
-        sync.warp_reduce("add.s32", ptx.where(lane < end, counts, 0)) for end in (member, member + 1, team.size)
-    )
+    before, through, total = (sync.sum_first_lanes(counts, end) for end in (member, member + 1, team.size))
     for i, key in enumerate(keys):
         place = _undecided(before) + 4 * lane + i
         memory.store_if((place < _undecided(through)) & ~tied, ALL_UNDECIDED[place], key)
