@@ -31,7 +31,7 @@ class GpuEvent(NamedTuple):
     name: str
     start_us: float
     duration_us: float
-    stream: int = 0
+    stream: int
 
     @property
     def end_us(self) -> float:

@@ -26,6 +26,7 @@ from e2e import block_fp8
 VOCABULARY = 4096
 END_OF_SEQUENCE = 1
 _LAYERS = 4
+_LOGPROB_TOLERANCE = 0.15
 _SUCCESSOR_GAIN = 28.0  # Puts the successor's logit near 13; the others are standard normal.
 _ATTENTION_GAIN = 2.0  # An average over 2048 values is small beside the residual stream.
 
@@ -65,10 +66,15 @@ class StandIn:
     config: dict[str, Any]
     query_gain: float  # Brings the attention scores' standard deviation to 1.5.
     real_layers: int
+    fp8_logprob_tolerance: float  # FP8 GEMMs also round their activations.
 
     @property
     def layers(self) -> int:
         return int(self.config["num_hidden_layers"])
+
+    @property
+    def has_fp8_weights(self) -> bool:
+        return "quantization_config" in self.config
 
     @property
     def weight_bytes(self) -> int:
@@ -77,8 +83,8 @@ class StandIn:
 
     @property
     def logprob_tolerance(self) -> float:
-        """Root mean square over a request, between two correct servers. FP8 GEMMs also round their activations."""
-        return 0.25 if "quantization_config" in self.config else 0.15
+        """Root mean square over a request, between two correct servers."""
+        return self.fp8_logprob_tolerance if self.has_fp8_weights else _LOGPROB_TOLERANCE
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -112,7 +118,7 @@ class StandIn:
         return folder
 
     def _is_fp8(self, name: str, shape: tuple[int, ...]) -> bool:
-        return "quantization_config" in self.config and block_fp8.is_quantized(name, shape)
+        return self.has_fp8_weights and block_fp8.is_quantized(name, shape)
 
     def _entries(self, name: str, shape: tuple[int, ...]) -> Iterable[tuple[str, torch.Tensor]]:
         weight = self._random_weight(name, shape)
@@ -252,6 +258,7 @@ DEEPSEEK_V32 = StandIn(
     },
     query_gain=0.8,
     real_layers=61,
+    fp8_logprob_tolerance=0.25,
 )
 GLM_5 = StandIn(
     _COMMON
@@ -276,5 +283,6 @@ GLM_5 = StandIn(
     },
     query_gain=1.5,
     real_layers=78,
+    fp8_logprob_tolerance=_LOGPROB_TOLERANCE,
 )
 STAND_INS = {"deepseek": DEEPSEEK_V32, "glm": GLM_5}

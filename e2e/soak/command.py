@@ -36,7 +36,7 @@ def soak(
     seed: int = 0,
     hang_seconds: Annotated[float, typer.Option(min=1, help="The longest wait for a reply.")] = 300,
     tolerance: Annotated[
-        float | None, typer.Option(min=0, help="For log-probabilities.", show_default="by the weights' format")
+        float | None, typer.Option(min=0, help="For log-probabilities.", show_default="by the stand-in")
     ] = None,
     out: OutFolder = None,
 ) -> None:

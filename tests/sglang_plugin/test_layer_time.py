@@ -21,7 +21,7 @@ LAYER = [
 
 def test_only_the_middle_layer_counts_and_overlaps_count_once():
     graph = [
-        GpuEvent(name, offset + start * pace, duration * pace)
+        GpuEvent(name, offset + start * pace, duration * pace, stream=0)
         for offset, pace in [(0, 2), (200, 1), (400, 3)]
         for name, start, duration in LAYER
     ]
