@@ -42,8 +42,23 @@ def pose_as(monkeypatch):
 def interpret_like_a_gpu(monkeypatch):
     from triton.runtime import interpreter
 
+    keep_comparisons_boolean(monkeypatch)
     _round_like_a_gpu(monkeypatch, interpreter)
     _check_addresses(monkeypatch, interpreter)
+
+
+def keep_comparisons_boolean(monkeypatch):
+    """The interpreter gives a comparison its operands' type, and then refuses a broadcast one as a mask."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    binary_op = InterpreterBuilder.binary_op
+
+    def typed(*arguments):
+        result = binary_op(*arguments)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    monkeypatch.setattr(InterpreterBuilder, "binary_op", typed)
 
 
 def _round_like_a_gpu(monkeypatch, interpreter):
@@ -148,3 +163,19 @@ def spilled_bytes(kernel, folder):
     (cubin := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
     usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin], text=True)
     return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def repeated_shared_stores(kernel):
+    """The values that a `for` loop stores to shared memory in every pass, though they were made before it."""
+    loop_indents, depth_made_at, repeated = [], {}, []
+    for line in kernel.asm["ttgir"].splitlines():
+        indent = len(line) - len(line.lstrip())
+        loop_indents = [outer for outer in loop_indents if outer < indent]
+        depth = len(loop_indents)
+        if made := re.match(r" *(%\w+) = ", line):
+            depth_made_at[made[1]] = depth
+        if (stored := re.search(r"ttg\.local_alloc (%\w+)", line)) and depth_made_at.get(stored[1], depth) < depth:
+            repeated.append(stored[1])
+        if "scf.for" in line:
+            loop_indents.append(indent)
+    return repeated

@@ -11,6 +11,7 @@ from rank import FP8, MXFP4, PAGE, SPLIT8, TOP_K, mtp, parse, publish
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from traffic import Traffic, capture, replay
+from triton_tools import keep_comparisons_boolean
 
 import dsa_plugin
 from dsa_plugin.formats import mxfp4, split8
@@ -26,8 +27,9 @@ each_format = pytest.mark.parametrize("keys", [MXFP4, SPLIT8], ids=["mxfp4", "sp
 
 
 @pytest.fixture
-def indexer_on_cpu():
+def indexer_on_cpu(monkeypatch):
     """Lets stock's indexer run from its input on. Its Triton kernels, the key store among them, are interpreted."""
+    keep_comparisons_boolean(monkeypatch)
     with (
         mock.patch(f"{INDEXER}._is_xpu", True),  # Any device but a CPU.
         mock.patch(f"{INDEXER}.rotate_activation", hadamard),
