@@ -12,7 +12,13 @@ import test_topk as topk
 import torch
 from inputs import SCALE, indexer, ints, kv_cache
 from torch.torch_version import TorchVersion
-from triton_tools import compile_instead_of_launching, pose_as, run_interpreted, spilled_bytes  # noqa: F401
+from triton_tools import (
+    compile_instead_of_launching,
+    pose_as,  # noqa: F401
+    repeated_shared_stores,
+    run_interpreted,
+    spilled_bytes,
+)
 
 import dsa_plugin
 from dsa_plugin import backends
@@ -26,7 +32,7 @@ CPU = torch.device("cpu")
 # The most that a block may have, by architecture.
 SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 # Triton 3.6 spills a little more in top-k, off Hopper.
-SPILL_BYTES = 64 if TorchVersion(version("triton")) >= "3.8" else 192
+SPILL_BYTES = 64 if TorchVersion(version("triton")) >= "3.8" else 160
 FORMATS = [("fp8", "fp8"), ("mxfp4", "fp8"), ("split8", "fp8"), ("mxfp4", "mxfp4")]
 each_format = pytest.mark.parametrize("formats", FORMATS, ids="-".join)
 # Heads, draft tokens, page size, dimension and output type.
@@ -151,6 +157,7 @@ def test_the_largest_kernels_fit_and_wait_for_the_one_before(architecture, kerne
     for kernel in kernels:
         assert kernel.metadata.shared <= SHARED_KB[architecture] * 1024, kernel.name
         assert spilled_bytes(kernel, tmp_path) <= SPILL_BYTES, kernel.name
+        assert not repeated_shared_stores(kernel), kernel.name
         first = re.search(r"griddepcontrol\.wait|(ld|st)\.global|cp\.async", kernel.asm["ptx"])[0]
         assert (first == "griddepcontrol.wait") == kernel.metadata.launch_pdl == (architecture >= 90), kernel.name
 

@@ -85,20 +85,21 @@ def _query(
     index_format: tl.constexpr,
     has_fp8: tl.constexpr,
 ) -> tl.tuple:
+    """Heads are the columns. Transposed at the MMA, a query would be stored to shared memory again for each tile."""
     if q_scales is not None:
         planes = _mxfp4_planes(q + head * (dim // 2), tl.load(q_scales + head), dim)
     elif index_format == "mxfp4":
         planes = _e4m3_planes(q + head * dim, dim, has_fp8)
     else:
         planes = _byte_planes(q + head * dim, dim, index_format == "split8", has_fp8)
-    return planes
+    return [plane.T for plane in planes]
 
 
 @triton.jit
 def _weighted_scores(keys: tl.tuple, query: tl.tuple, weights: tl.tensor) -> tl.tensor:
-    scores = tl.dot(keys[0], query[0].T)
+    scores = tl.dot(keys[0], query[0])
     for plane in tl.static_range(1, len(keys)):
-        scores = tl.dot(keys[plane], query[plane].T, scores, out_dtype=scores.dtype)
+        scores = tl.dot(keys[plane], query[plane], scores, out_dtype=scores.dtype)
     # A sum of int8 products is at most 2^21, which float32 holds exactly.
     return tl.sum(tl.maximum(scores.to(tl.float32), 0.0, propagate_nan=tl.PropagateNan.ALL) * weights[None, :], 1)
 

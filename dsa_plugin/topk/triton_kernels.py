@@ -99,8 +99,9 @@ def _select(
     else:
         scores = tl.load(values + index, index < size, float("nan"))
         bottom, top = tl.min(scores), tl.max(scores)
-    firsts = tl.where(listed, tl.load(picks + place, listed & (place < groups), 0), place) * _GROUP
     wins, bottom = find_winners(scores, groups * _GROUP, k, bottom, top, listed)
+    # Only now: the search has no registers to spare.
+    firsts = tl.where(listed, tl.load(picks + place, listed & (place < groups), 0), place) * _GROUP
     tl.debug_barrier()  # all have read the list that is now replaced
     list_winners(picks, wins, firsts)
     tl.debug_barrier()

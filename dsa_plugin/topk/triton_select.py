@@ -90,10 +90,13 @@ def _columns(tile: tl.tensor) -> tl.tuple:
 def list_winners(picks: tl.tensor, wins: tl.tensor, firsts: tl.tensor) -> None:
     """Stores their positions in order. `wins` flags groups of neighbours, which start at `firsts`."""
     members = _columns(wins.to(tl.int8).reshape(firsts.numel, wins.numel // firsts.numel))
-    counts = tl.zeros_like(firsts)
+    # A group's flags wait for the scan in one register. Apart, they would spill.
+    counts, flags = tl.zeros_like(firsts), tl.zeros_like(firsts)
     for member in tl.static_range(len(members)):
         counts += members[member]
+        flags += members[member].to(tl.int32) << member
     place = (tl.cumsum(counts, 0) - counts).to(tl.uint32)
     for member in tl.static_range(len(members)):
-        tl.store(picks + place, firsts + member, members[member] != 0)
-        place += members[member].to(tl.uint32)
+        won = flags >> member & 1
+        tl.store(picks + place, firsts + member, won != 0)
+        place += won.to(tl.uint32)
