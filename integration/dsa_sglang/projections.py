@@ -10,11 +10,22 @@ from typing import Any
 import torch
 from sglang.srt.layers.attention.dsa.dsa_indexer import DUAL_STREAM_TOKEN_THRESHOLD
 from sglang.srt.layers.deep_gemm_wrapper import configure_deep_gemm_num_sms
+from sglang.srt.runtime_context import get_stream, set_stream
 
 from dsa_sglang.phases import in_decode_graph
 
 # With more rows, MLA's down-projection is bound by math and needs every SM.
 _MOST_ROWS_ON_HALF_THE_SMS = 128
+_SECOND_STREAM = "dsa_plugin"
+
+
+def share_stream(attention: Any, is_draft: bool) -> None:
+    """The draft takes the target's second stream, and so its cuBLAS workspace. Their graphs run one after another."""
+    if not is_draft:
+        set_stream(_SECOND_STREAM, attention.alt_stream)
+    attention.alt_stream = get_stream(_SECOND_STREAM)
+    if attention.indexer is not None:
+        attention.indexer.alt_stream = attention.alt_stream
 
 
 def shares_sms(indexer: Any) -> bool:
