@@ -19,13 +19,17 @@ _MOST_ROWS_ON_HALF_THE_SMS = 128
 _SECOND_STREAM = "dsa_plugin"
 
 
-def share_stream(attention: Any, is_draft: bool) -> None:
-    """The draft takes the target's second stream, and so its cuBLAS workspace. Their graphs run one after another."""
+def share_stream(model: torch.nn.Module, own: torch.cuda.Stream, is_draft: bool) -> None:
+    """The draft takes the target's second stream, and so its cuBLAS workspace. Their graphs run one after another.
+
+    Its experts must move with its attention, or its graphs would take three streams.
+    """
     if not is_draft:
-        set_stream(_SECOND_STREAM, attention.alt_stream)
-    attention.alt_stream = get_stream(_SECOND_STREAM)
-    if attention.indexer is not None:
-        attention.indexer.alt_stream = attention.alt_stream
+        set_stream(_SECOND_STREAM, own)
+        return
+    for module in model.modules():
+        if vars(module).get("alt_stream") is own:
+            vars(module)["alt_stream"] = get_stream(_SECOND_STREAM)
 
 
 def shares_sms(indexer: Any) -> bool:

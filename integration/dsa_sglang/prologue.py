@@ -45,7 +45,7 @@ def install(takeover: Takeover, runner: Any, use_pdl: bool) -> None:
 
         for attention in allow_list.attention_layers(runner):
             attention.__class__ = PluginAttention
-            projections.share_stream(attention, runner.is_draft_worker)
+            projections.share_stream(runner.model, attention.alt_stream, runner.is_draft_worker)
             if attention.indexer is not None and projections.shares_sms(attention.indexer):
                 _project_on_all_sms(attention, device)
 

@@ -138,14 +138,16 @@ if os.environ["SGLANG_VERSION_UNDER_TEST"] == "1.0.1":
     def test_the_draft_takes_the_targets_second_stream(start, model):
         rank = start(mtp(3), model)
         target = give_attention_layer(rank, mock.sentinel.target_stream)
+        target.indexer.alt_stream = mock.sentinel.target_stream
         rank.target_backend()
         assert target.alt_stream is target.indexer.alt_stream is mock.sentinel.target_stream
 
         rank.is_draft_worker = True
         draft = give_attention_layer(rank, mock.sentinel.draft_stream)
-        draft.indexer.alt_stream = mock.sentinel.draft_stream
+        experts = rank.model["mlp"] = torch.nn.Module()
+        draft.indexer.alt_stream = experts.alt_stream = mock.sentinel.draft_stream
         rank.draft_backends()
-        assert draft.alt_stream is draft.indexer.alt_stream is mock.sentinel.target_stream
+        assert draft.alt_stream is draft.indexer.alt_stream is experts.alt_stream is mock.sentinel.target_stream
 
     def test_the_overlapped_layer_turns_and_stores_once(start):
         rank = start(FP8)
